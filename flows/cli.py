@@ -1,0 +1,96 @@
+"""The `mood` command. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from mood.flows.parameters import parameters
+from ood_models.settings import Settings, SweepSettings, flag
+
+app = typer.Typer(
+    help="Does this image belong with my data? Out-of-distribution detection as a pipeline.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+class ListsCommand(TyperCommand):
+    """After DATA, `--classes a b` means `--classes a --classes b`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options: dict[str, Any] = {o: p for p in self.params for o in p.opts if o.startswith("-")}
+        wanted = sum(param.param_type_name == "argument" for param in self.params)
+        spelt_out, last, awaits_value = [], None, False
+        for word in args:
+            if awaits_value:
+                awaits_value = False
+            elif word.startswith("-"):
+                last = options.get(word.partition("=")[0])
+                awaits_value = last is not None and not last.is_flag and "=" not in word
+            elif wanted:
+                wanted, last = wanted - 1, None
+            elif last is not None and last.multiple:
+                spelt_out.append(last.opts[0])
+            spelt_out.append(word)
+        return super().parse_args(ctx, spelt_out)
+
+
+def flow_command(kind: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Register `command(as_json, **given)`, with DATA and a flag for each other setting."""
+
+    def register(command: Callable[..., None]) -> Callable[..., None]:
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        listed = []
+        for each in parameters(kind):
+            accepted = (list[each.type] if each.repeats else each.type) | None  # type: ignore[name-defined]
+            name = flag(each.name)
+            if each.name == "dataset":
+                about = each.help.partition(" Default:")[0]
+                annotation = Annotated[str, typer.Argument(metavar="DATA", help=about)]
+                listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
+                continue
+            names = f"{name}/--no-{name[2:]}" if each.type is bool else name
+            option: Any = Annotated[accepted, typer.Option(names, help=each.help)]
+            listed.append(inspect.Parameter(each.name, keyword, default=None, annotation=option))
+        as_json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+        listed.append(inspect.Parameter("as_json", keyword, default=False, annotation=as_json))
+        command.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in listed}
+        return app.command(cls=ListsCommand)(command)
+
+    return register
+
+
+@flow_command(SweepSettings)
+def sweep(as_json: bool, **given: Any) -> None:
+    """Treat each class in turn as normal, and measure how well the others are rejected."""
+    from mood.flows import commands
+
+    commands.sweep(given, as_json)
+
+
+@app.command()
+def up(
+    ray: Annotated[bool, typer.Option("--ray", help="Also start a Ray head for jobs.")] = False,
+    prefect_port: int = 4200,
+    mlflow_port: int = 5000,
+    ray_port: int = 8265,
+) -> None:
+    """Serve the Prefect UI, the MLflow UI and the deployments on loopback, until Ctrl-C."""
+    from mood.flows import commands
+
+    commands.up(prefect_port, mlflow_port, ray_port if ray else None)
+
+
+@app.command("list")
+def list_choices() -> None:
+    """Show the datasets, detectors and presets."""
+    from mood.flows import listing
+
+    listing.show()

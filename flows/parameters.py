@@ -1,0 +1,68 @@
+"""From flags, flow parameters and a config file to one checked settings object."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from ood_models.errors import UserError, unknown
+from ood_models.settings import Settings, flag
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: Any  # of one value
+    repeats: bool
+    help: str
+
+
+def parameters(kind: type[Settings]) -> Iterator[Parameter]:
+    """Each setting, then `config`. Every interface gives them the default None, meaning not set."""
+    for field in fields(kind):
+        repeats = get_origin(field.type) is tuple
+        shown = " ".join(map(str, field.default)) if repeats else field.default  # type: ignore[arg-type]
+        default = "" if shown is None or shown is False or shown == "" else f" Default: {shown}."
+        one = get_args(field.type)[0] if repeats else field.type
+        yield Parameter(field.name, one, repeats, field.metadata["help"] + default)
+    yield Parameter("config", str, False, "A TOML file of these settings. Flags win over it.")
+
+
+def resolve(kind: type[S], given: Mapping[str, Any]) -> S:
+    """What was given wins over the config file, that over the preset, and that over defaults."""
+    from pydantic import TypeAdapter, ValidationError
+
+    given = {name: value for name, value in given.items() if value is not None}
+    chosen = (read_config(given.pop("config")) if "config" in given else {}) | given
+    values = kind.PRESETS.get(str(chosen.get("preset", "default")), {}) | chosen
+    known = {parameter.name: parameter for parameter in parameters(kind)}
+    del known["config"]
+    for name, value in values.items():
+        if name not in known:
+            raise unknown("setting", name, known)
+        repeats, is_text = known[name].repeats, known[name].type in (str, str | None)
+        items = value if repeats and isinstance(value, list | tuple) else [value]
+        # JSON and TOML turn a class named 3 into a number, and Python callers pass paths.
+        items = [str(v) if is_text and isinstance(v, int | Path) else v for v in items]
+        values[name] = (
+            [v for i, v in enumerate(items) if v not in items[:i]] if repeats else items[0]
+        )
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        if not problem["loc"]:
+            raise problem["ctx"]["error"] from None
+        name = flag(str(problem["loc"][0]))
+        raise UserError(f"{name}: {problem['msg']}, not {problem['input']!r}.") from None
+
+
+def read_config(path: str) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(Path(path).expanduser().read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as UTF-8 TOML: {error}") from error
+    return {name.replace("-", "_"): value for name, value in table.items()}

@@ -1,0 +1,73 @@
+"""Local servers: on loopback, logging to a file, and gone when we are."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import httpx
+
+from mood.infra import workspace
+from ood_models.errors import UserError
+
+LOOPBACK = "127.0.0.1"
+STARTUP_SECONDS = 240
+
+
+class ServiceError(RuntimeError):
+    """A service stopped or never came up. The message says where its log is."""
+
+
+def free_port(wanted: int = 0, flag: str = "") -> int:
+    """`wanted` if nothing listens there; with 0, any free port."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, wanted))
+        except (OSError, OverflowError):
+            raise UserError(f"Port {wanted} is not free. Pick another with {flag}.") from None
+        return probe.getsockname()[1]
+
+
+class Service:
+    """A Python module run as a child process for the length of a `with` block."""
+
+    def __init__(self, name: str, module: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.name, self.log = name, workspace.folder("logs") / f"{name.lower()}.log"
+        python = [sys.executable, "-P", "-m"]  # -P: the user's own files must not shadow modules.
+        with self.log.open("ab") as log:
+            self._guard = subprocess.Popen(
+                [*python, "mood.infra.guard", *python, *module],
+                env=workspace.child_environment() | dict(environment),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                # Ctrl-C reaches us alone, so the run can record its end before the server stops.
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._guard.terminate()
+        self._guard.communicate()
+
+    def check(self) -> None:
+        if self._guard.poll() is not None:
+            raise ServiceError(f"{self.name} stopped. See {self.log}")
+
+    def wait_for(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+        deadline = time.monotonic() + STARTUP_SECONDS
+        with httpx.Client(trust_env=False, verify=False, headers=headers) as client:
+            while time.monotonic() < deadline:
+                self.check()
+                try:
+                    if client.get(url).is_success:
+                        return
+                except httpx.TransportError:
+                    pass
+                time.sleep(0.1)
+        raise ServiceError(f"{self.name} did not start in {STARTUP_SECONDS} s. See {self.log}")

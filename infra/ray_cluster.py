@@ -1,0 +1,53 @@
+"""A local Ray head that stays on this machine."""
+
+import os
+import secrets
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mood.infra import workspace
+from mood.infra.process import LOOPBACK, Service, free_port
+
+
+def token_settings() -> dict[str, str]:
+    """What a client needs in order to be let in. The token is the workspace's, and private."""
+    token = workspace.folder("ray/home/.ray") / "auth_token"
+    with workspace.lock("ray-token"):
+        if not token.exists() or not token.read_text():
+            token.touch(0o600)
+            token.write_text(secrets.token_hex(32))
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)}
+
+
+def head_settings() -> dict[str, str]:
+    # Every head asks the cloud metadata addresses where it runs, even with usage statistics off,
+    # unless ~/ray_bootstrap_config.yaml exists. So it gets a home of its own that holds one.
+    home = workspace.folder("ray/home")
+    with workspace.lock("ray-token"):
+        if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
+            bootstrap.write_text("{}\n")
+    return token_settings() | {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise 127.0.0.1 becomes the public address.
+        "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
+        # Jobs find `mood` even if this environment was never activated.
+        "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", ""),
+    }
+
+
+@contextmanager
+def head(dashboard_port: int, environment: dict[str, str]) -> Iterator[Service]:
+    """A head that takes jobs at `dashboard_port`. Jobs inherit `environment`."""
+    settings = environment | head_settings()
+    command = ["ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
+    command += [f"--node-ip-address={LOOPBACK}", f"--port={free_port()}"]
+    command += [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={dashboard_port}"]
+    command += [f"--dashboard-agent-listen-port={free_port()}"]
+    command += ["--min-worker-port=0", "--max-worker-port=0"]
+    token = Path(settings["RAY_AUTH_TOKEN_PATH"]).read_text()
+    with Service("Ray", command, settings) as service:
+        url = f"http://{LOOPBACK}:{dashboard_port}/api/jobs/"
+        service.wait_for(url, {"Authorization": f"Bearer {token}"})
+        yield service

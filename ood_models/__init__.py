@@ -1,0 +1,1 @@
+"""The science of MOOD: data, networks, detectors and metrics. It needs no running service."""

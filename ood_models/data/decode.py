@@ -1,0 +1,65 @@
+"""The one decoder: encoded bytes of any supported kind to upright 8-bit RGB."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+MAX_PIXELS = 120_000_000
+
+
+class UnreadableImage(ValueError):
+    """The message is the reason, fit to show beside the image's name."""
+
+
+def decode(data: bytes, needed_side: int | None = None) -> np.ndarray:
+    """Decode to a (height, width, 3) uint8 array. Transparency is laid over white.
+
+    With `needed_side`, a large JPEG is decoded at a reduced scale that still leaves twice that
+    many pixels a side, which is several times faster and invisible after resizing.
+    """
+    if not data:
+        raise UnreadableImage("empty file")
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if needed_side:
+                image.draft("RGB", (2 * needed_side, 2 * needed_side))
+            ImageOps.exif_transpose(image, in_place=True)
+            return np.array(_rgb(image))
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"larger than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(f"not a readable {'/'.join(FORMATS)} image") from None
+    except (UnreadableImage, MemoryError):
+        raise
+    except Exception as error:  # Pillow's plug-ins raise many types for a damaged file.
+        raise UnreadableImage(f"damaged image: {error}") from error
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scale deep grey pixels down; Pillow's own conversion clips them to white."""
+    pixels = np.asarray(image, dtype=np.float32)
+    low, high = pixels.min(), pixels.max()
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        white = 65535
+    elif image.mode == "F" and low >= 0 and high <= 1:
+        white = 1
+    elif low >= 0 and high <= 65535 and np.array_equal(pixels, pixels.round()):
+        white = 255 if high <= 255 else 65535
+    else:
+        raise UnreadableImage(
+            f"pixel values from {low:g} to {high:g} have no known white level; scale them to 0..1"
+        )
+    return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))

@@ -1,0 +1,35 @@
+"""The failures that users are told about in one message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class UserError(ValueError):
+    """A mistake that the user can fix. The message names the cause and the fix."""
+
+
+class PartialFailure(RuntimeError):
+    """Some classes failed. `summary` holds the others' results, if there are any."""
+
+    def __init__(self, failed: dict[str, str], summary: dict[str, Any] | None) -> None:
+        super().__init__(failed, summary)
+        self.failed, self.summary = failed, summary
+
+    def __str__(self) -> str:
+        return "\n".join(f"Class {name} failed: {why}" for name, why in self.failed.items())
+
+
+def some(names: Iterable[str], limit: int = 12) -> str:
+    """List names for a message, cutting a long list short."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest match if there is one."""
+    known = list(known)
+    near = get_close_matches(name, known, n=1)
+    fix = f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(known)}."
+    return UserError(f"Unknown {kind} {name!r}. {fix}")

@@ -1,0 +1,76 @@
+"""How well scores separate in-distribution (ID) images from OOD ones. All are fractions."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from sklearn.metrics import average_precision_score, roc_curve
+
+REPLICATES, REPLICATES_AT_ONCE = 1000, 50
+
+
+def auroc(normal: np.ndarray, ood: np.ndarray) -> float:
+    """The chance that an OOD image outscores an ID one, a tie counting half."""
+    below, not_above = _ranks(np.sort(normal), ood)
+    return float((below + not_above).mean() / (2 * len(normal)))
+
+
+def separation(normal: np.ndarray, ood: np.ndarray) -> dict[str, float]:
+    """The threshold-free metrics other than AUROC.
+
+    `fpr95` keeps 95% of ID and counts the OOD let through, as both papers do. `fpr95_ood` catches
+    95% of OOD and counts the ID rejected, as OpenOOD and pytorch-ood do.
+    """
+    scores = np.concatenate([normal, ood])
+    is_ood = np.arange(len(scores)) >= len(normal)
+    return {
+        "aupr_in": float(average_precision_score(~is_ood, -scores)),
+        "aupr_out": float(average_precision_score(is_ood, scores)),
+        "fpr95": _fpr95(~is_ood, -scores),
+        "fpr95_ood": _fpr95(is_ood, scores),
+    }
+
+
+def bootstrap_auroc(groups: Mapping[str, np.ndarray], normal: str) -> np.ndarray:
+    """Replicates of the mean AUROC of `groups[normal]` against each other group.
+
+    Each group's images are resampled on their own, seeded by the group's name. Two calls on the
+    same images therefore draw the same resamples, and their replicates may be averaged or
+    subtracted. A resample is a count for each image, so the scores are sorted only once.
+    """
+    order = np.argsort(groups[normal])
+    others = [name for name in groups if name != normal]
+    ranks = [_ranks(groups[normal][order], groups[name]) for name in others]
+    draws = [_resamples(name, len(groups[name])) for name in (normal, *others)]
+    replicates = []
+    for normal_counts, *ood_counts in zip(*draws, strict=True):
+        share = np.pad(normal_counts[:, order].cumsum(axis=1) / len(order), ((0, 0), (1, 0)))
+        pairs = [
+            (counts * (share[:, below] + share[:, not_above])).mean(axis=1) / 2
+            for counts, (below, not_above) in zip(ood_counts, ranks, strict=True)
+        ]
+        replicates.append(np.mean(pairs, axis=0))
+    return np.concatenate(replicates)
+
+
+def interval(replicates: np.ndarray) -> dict[str, float]:
+    """The 95% percentile interval."""
+    low, high = np.quantile(replicates, [0.025, 0.975]).tolist()
+    return {"auroc_low": low, "auroc_high": high}
+
+
+def _ranks(ordered: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.searchsorted(ordered, scores, "left"), np.searchsorted(ordered, scores, "right")
+
+
+def _fpr95(positive: np.ndarray, scores: np.ndarray) -> float:
+    false, true, _ = roc_curve(positive, scores, drop_intermediate=False)
+    return float(false[np.searchsorted(true, 0.95)])
+
+
+def _resamples(name: str, size: int) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    offsets = size * np.arange(REPLICATES_AT_ONCE)[:, None]
+    for _ in range(REPLICATES // REPLICATES_AT_ONCE):
+        drawn = random.integers(size, size=(REPLICATES_AT_ONCE, size)) + offsets
+        yield np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)

@@ -1,0 +1,1 @@
+"""Backbones: finding their weights, preparing their input and running them."""

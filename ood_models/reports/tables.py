@@ -1,0 +1,61 @@
+"""One description of a result table, which the terminal, the page and the CSV files share."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+HEADINGS = {
+    "auroc": "AUROC",
+    "interval": "95% interval",
+    "aupr_in": "AUPR-in",
+    "aupr_out": "AUPR-out",
+    "fpr95": "FPR95",
+    "fpr95_ood": "FPR95-OOD",
+    "tpr": "ID kept",
+    "ood_rejected": "OOD rejected",
+}
+LEGEND = (
+    "Percentages. FPR95 is the OOD let through when 95% of ID is kept; FPR95-OOD is the ID "
+    "rejected when 95% of OOD is caught. ID kept and OOD rejected are at the calibrated threshold."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    totals: int = 0  # how many of the last rows are means
+
+
+def percent(figures: Mapping[str, Any], key: str) -> str:
+    if key == "interval":
+        return f"{100 * figures['auroc_low']:.2f}–{100 * figures['auroc_high']:.2f}"
+    digits = 2 if key == "auroc" else 1
+    spread = f" ± {100 * figures[f'{key}_sd']:.{digits}f}" if f"{key}_sd" in figures else ""
+    return f"{100 * figures[key]:.{digits}f}{spread}"
+
+
+def metric_table(
+    title: str,
+    first: str,
+    rows: Iterable[tuple[str, Mapping[str, Any]]],
+    keys: Sequence[str],
+    totals: int,
+) -> Table:
+    cells = [[name, *(percent(figures, key) for key in keys)] for name, figures in rows]
+    return Table(title, [first, *(HEADINGS[key] for key in keys)], cells, totals)
+
+
+def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+    """CSV that a spreadsheet opens in any script, and in which no text runs as a formula."""
+    out = io.StringIO()
+    csv.writer(out).writerows([_inert(cell) for cell in row] for row in rows)
+    return out.getvalue().encode("utf-8-sig")
+
+
+def _inert(cell: Any) -> Any:
+    runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if runs else cell

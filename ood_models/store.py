@@ -1,0 +1,137 @@
+"""The artifact store, which is both the cache and the way to resume.
+
+An artifact is a folder of Parquet, safetensors or JSON files. It exists once `manifest.json`,
+written last, holds the checksum of each. All I/O goes through `pyarrow.fs`, so a store is a local
+path or a URI such as `s3://bucket/mood`.
+"""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from ood_models.errors import UserError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class MissingArtifact(OSError):
+    """The artifact was never finished, or a file no longer matches its checksum."""
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def make_key(*inputs: Any) -> str:
+    """A short name that changes whenever any input (JSON values or dataclasses) does."""
+    return checksum(json.dumps(inputs, default=asdict, sort_keys=True).encode())[:24]
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, default=asdict, indent=2, allow_nan=False).encode()
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, use_dictionary=False, compression="zstd")
+    return sink.getvalue().to_pybytes()
+
+
+@cache
+def _open(store: str) -> tuple[fs.FileSystem, str]:
+    if "://" in store:
+        return fs.FileSystem.from_uri(store)
+    return fs.LocalFileSystem(), Path(store).absolute().as_posix()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A reference to one artifact. It is small, and valid in any process that sees the store."""
+
+    store: str
+    key: str
+
+    def __truediv__(self, name: str) -> "Artifact":
+        return Artifact(self.store, f"{self.key}/{name}")
+
+    def location(self, name: str = "") -> str:
+        """Where a person finds the artifact, or one of its files. Never holds credentials."""
+        scheme, remote, _ = self.store.partition("://")
+        return (scheme + remote if remote else "") + self._path(name)
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        filesystem = _open(self.store)[0]
+        filesystem.create_dir(self._path())
+        manifest = {"format": FORMAT, "files": {name: checksum(files[name]) for name in files}}
+        for name, data in {**files, MANIFEST: json_bytes(manifest)}.items():
+            # Moved into place, so that a second writer or a reader never meets half a file.
+            partial = self._path(f".{uuid.uuid4().hex}.partial")
+            with filesystem.open_output_stream(partial, compression=None) as stream:
+                stream.write(data)
+            filesystem.move(partial, self._path(name))
+
+    def exists(self) -> bool:
+        """Whether the artifact is complete and undamaged."""
+        try:
+            for name in self.names():
+                self.read(name)
+        except MissingArtifact:
+            return False
+        return True
+
+    def names(self) -> list[str]:
+        return list(self._checksums())
+
+    def read(self, name: str) -> bytes:
+        expected = self._checksums()[name]
+        data = self._bytes(name)
+        if checksum(data) != expected:
+            raise MissingArtifact(f"{self.location(name)} is damaged")
+        return data
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read(name))
+
+    def read_table(self, name: str) -> pa.Table:
+        return pq.ParquetFile(pa.BufferReader(self.read(name))).read()
+
+    def children(self) -> list["Artifact"]:
+        """The artifacts directly below this key, finished or not, in name order."""
+        found = _open(self.store)[0].get_file_info(
+            fs.FileSelector(self._path(), allow_not_found=True)
+        )
+        folders = [info.base_name for info in found if info.type == fs.FileType.Directory]
+        return [self / name for name in sorted(folders)]
+
+    def _path(self, name: str = "") -> str:
+        return "/".join(filter(None, [_open(self.store)[1].rstrip("/"), self.key, name]))
+
+    def _bytes(self, name: str) -> bytes:
+        try:
+            with _open(self.store)[0].open_input_file(self._path(name)) as file:
+                return file.read()
+        except FileNotFoundError:
+            raise MissingArtifact(f"{self.location(name)} is missing") from None
+
+    def _checksums(self) -> dict[str, str]:
+        try:
+            manifest = json.loads(self._bytes(MANIFEST))
+            version, files = manifest["format"], manifest["files"]
+        except (ValueError, KeyError):
+            raise MissingArtifact(f"{self.location(MANIFEST)} is damaged") from None
+        if version > FORMAT:
+            raise UserError(
+                f"{self.location()} has format {version}, and this release reads up to {FORMAT}. "
+                "Upgrade mood-ood."
+            )
+        return files
