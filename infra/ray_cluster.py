@@ -38,9 +38,12 @@ def head_settings() -> dict[str, str]:
 
 
 @contextmanager
-def head(dashboard_port: int, environment: dict[str, str]) -> Iterator[Service]:
-    """A head that takes jobs at `dashboard_port`. Jobs inherit `environment`."""
-    settings = environment | head_settings()
+def head(dashboard_port: int) -> Iterator[Service]:
+    """A head that takes jobs at `dashboard_port`."""
+    import torch
+
+    # Ray gives a job one thread unless this is set.
+    settings = {"OMP_NUM_THREADS": str(torch.get_num_threads())} | head_settings()
     command = ["ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
     command += [f"--node-ip-address={LOOPBACK}", f"--port={free_port()}"]
     command += [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={dashboard_port}"]

@@ -67,7 +67,7 @@ def up(
         commands = {"Run the deployment": _line({prefect_server.API_URL: api}, "prefect", run)}
         if ray_port:
             with progress("Starting Ray", None):
-                services.append(stack.enter_context(ray_cluster.head(ray_port, {})))
+                services.append(stack.enter_context(ray_cluster.head(ray_port)))
             address = addresses["Ray dashboard"] = f"http://{LOOPBACK}:{ray_port}"
             job = f"job submit --address {address} -- mood sweep digits --preset fast"
             commands["Submit a Ray job"] = _line(ray_cluster.token_settings(), "ray", job)

@@ -73,8 +73,9 @@ def _check_sizes(
             f"calibrate at --tpr {tpr:g}" if needed == fewest_images(tpr) else "fit the detector"
         )
         raise UserError(
-            f"A class needs {needed} distinct training images to {cause}. Too small: {some(small)}. "
-            "Add images, relax that setting, or pick other classes with --classes."
+            f"A class needs {needed} distinct training images to {cause}. "
+            f"Too small: {some(small)}. Add images, relax that setting, or pick other classes "
+            "with --classes."
         )
     if absent := [name for name in classes if not tested.get(name)]:
         raise UserError(

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from huggingface_hub import hf_hub_url
+from huggingface_hub import constants
 from PIL import Image
 
 from ood_models.data.downloads import Download
@@ -36,7 +36,7 @@ def _hub(repo: str, revision: str, config: str, **sha256: str) -> Callable[[Path
     def fetch(folder: Path, progress: Progress) -> Path:
         for split, checksum in sha256.items():
             name = f"{split}-00000-of-00001.parquet"
-            url = hf_hub_url(repo, f"{config}/{name}", repo_type="dataset", revision=revision)
+            url = f"{constants.ENDPOINT}/datasets/{repo}/resolve/{revision}/{config}/{name}"
             Download(url, name, f"sha256:{checksum}").fetch(folder, progress)
         return folder
 

@@ -88,7 +88,8 @@ def _find(root: Path, names: tuple[str, ...]) -> list[Path] | Path:
                 raise UserError(f"{root} holds several datasets ({some(homes)}). Name one of them.")
             return files
     raise UserError(
-        f"{root} has no {names[0]} data. It needs {names[0]}.parquet or {names[0]}/<class>/ folders."
+        f"{root} has no {names[0]} data. "
+        f"It needs {names[0]}.parquet or {names[0]}/<class>/ folders."
     )
 
 

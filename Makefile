@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A folder's date changes when a file is added to it, which a strict editable install must hear of.
+PACKAGES := $(shell find ood_models tasks flows infra -type d -not -name __pycache__)
+
+.PHONY: run install test lint bench
+
+run: install
+	$(BIN)/mood sweep digits --preset fast
+
+install: .venv/installed
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Strict, because mypy cannot otherwise follow flows/ to its installed name, mood.flows.
+.venv/installed: $(BIN)/pip pyproject.toml infra/constraints.txt $(PACKAGES)
+	$(BIN)/pip install --quiet --constraint infra/constraints.txt \
+		--editable '.[dev]' --config-settings editable_mode=strict
+	touch $@

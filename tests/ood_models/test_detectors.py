@@ -1,0 +1,136 @@
+"""One contract for every registered detector, then each against independent maths."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.covariance import EmpiricalCovariance, LedoitWolf, ShrunkCovariance
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
+
+from ood_models.detectors import DETECTORS, make_detector
+from ood_models.errors import UserError
+from ood_models.metrics import auroc
+from ood_models.store import Artifact
+from samples import features
+
+
+def clusters(count, seed, first=0):
+    """Three classes, along the axes from `first`."""
+    labels = np.arange(count) % 3
+    noise = np.random.default_rng(seed).normal(0, 0.3, (count, 16))
+    return features(5 * np.eye(16)[first + labels] + noise, labels)
+
+
+@pytest.fixture(params=DETECTORS)
+def detector(request):
+    return make_detector(request.param)
+
+
+def test_higher_is_more_ood(detector):
+    detector.fit(clusters(150, 0))
+    assert auroc(detector.score(clusters(60, 1)), detector.score(clusters(60, 2, first=5))) > 0.9
+
+
+def test_order_and_batching_change_nothing(detector):
+    train, test = clusters(150, 0), clusters(2500, 1)
+    whole = detector.fit(train).score(test)
+    detector.fit(train.take(np.random.default_rng(0).permutation(150)))
+    parts = [detector.score(test.take(rows)) for rows in (slice(1), slice(1, 1), slice(1, None))]
+    np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-4, atol=1e-5)
+
+
+def test_saving_round_trips(detector, store):
+    detector.fit(clusters(150, 0)).save(artifact := Artifact(store, "detector"))
+    loaded = type(detector).load(artifact)
+    np.testing.assert_allclose(loaded.score(clusters(9, 1)), detector.score(clusters(9, 1)))
+
+
+def test_misuse_is_refused(detector):
+    with pytest.raises(UserError, match="not been fitted"):
+        detector.score(clusters(3, 0))
+    detector.fit(clusters(150, 0))
+    for wrong in features(np.ones((2, 17))), features(np.ones((2, 16)), network="other"):
+        with pytest.raises(UserError, match="another network"):
+            detector.score(wrong)
+
+
+@pytest.mark.parametrize("rows", [np.ones((20, 8)), np.zeros((20, 8)), np.eye(20, 8)])
+def test_degenerate_data_gives_finite_scores(detector, rows):
+    scores = detector.fit(features(rows)).score(features([np.zeros(8), np.ones(8), np.arange(8)]))
+    assert np.isfinite(scores).all()
+
+
+@given(st.integers(5, 80), st.integers(2, 40), st.integers(0, 99))
+def test_mahalanobis_is_scikit_learns(n, d, seed):
+    random = np.random.default_rng(seed)
+    train, test = (features(1 + random.normal(size=(m, d)) * np.arange(1, d + 1)) for m in (n, 9))
+    rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
+    for spec, reference in {
+        "mahalanobis": LedoitWolf(),
+        "mahalanobis:shrinkage=0.9": ShrunkCovariance(shrinkage=0.9),
+    }.items():
+        expected = reference.fit(rows).mahalanobis(queries)
+        np.testing.assert_allclose(make_detector(spec).fit(train).score(test), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("n", [20, 300])
+def test_no_shrinkage_is_the_papers_pseudo_inverse(n):
+    random = np.random.default_rng(0)
+    train, test = features(random.normal(size=(n, 64))), features(random.normal(size=(9, 64)))
+    rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
+    scores = make_detector("mahalanobis:shrinkage=0").fit(train).score(test)
+    np.testing.assert_allclose(scores, EmpiricalCovariance().fit(rows).mahalanobis(queries))
+
+
+def test_mean_squared_training_distance_is_the_dimension():
+    train = features(np.random.default_rng(0).normal(2, 7, (5000, 8)))
+    detector = make_detector("mahalanobis:shrinkage=0,normalise=false").fit(train)
+    assert detector.score(train).mean() == pytest.approx(8)
+
+
+def test_a_shift_along_a_constant_column_is_flagged():
+    rows = np.random.default_rng(0).normal(size=(70, 64))
+    rows[:, 0], rows[:, 2] = 0, rows[:, 1]
+    rows[:, 3] += 20
+    detector = make_detector("mahalanobis").fit(features(rows[:20]))
+    fresh, shifted = (detector.score(features(rows[20:] + s * np.eye(64)[0])) for s in (0, 15))
+    assert np.isfinite(fresh).all()
+    assert shifted.min() > fresh.max()
+
+
+def test_knn_over_a_large_bank_is_exact_in_bounded_memory():
+    random = np.random.default_rng(0)
+    bank, test = features(random.normal(size=(60_000, 8))), features(random.normal(size=(4200, 8)))
+    detector = make_detector("knn:k=7").fit(bank)
+    tracemalloc.start()
+    scores = detector.score(test)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    search = NearestNeighbors(n_neighbors=7, metric="cosine").fit(bank.embeddings)
+    expected = search.kneighbors(test.embeddings[::40])[0][:, -1]
+    np.testing.assert_allclose(scores[::40], expected, atol=1e-5)
+    assert peak < 60_000 * 4200  # a quarter of the whole float32 distance matrix
+
+
+def test_more_neighbours_than_images_is_a_clear_error():
+    with pytest.raises(UserError, match="needs 50 images to fit, and has 30"):
+        make_detector("knn:k=50").fit(clusters(30, 0))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("mahalanobs", "Did you mean 'mahalanobis'"),
+        ("knn:n=3", "Choose from: k"),
+        ("knn:k", "like knn:k=20"),
+        ("knn:k=2.5", "wrong kind"),
+        ("knn:k=0", "at least 1"),
+        ("mahalanobis:shrinkage=2", "from 0 to 1"),
+    ],
+)
+def test_a_wrong_name_or_option_says_how_to_fix_it(spec, message):
+    with pytest.raises(UserError, match=message):
+        make_detector(spec)

@@ -1,0 +1,77 @@
+"""Small inputs that the tests make for themselves."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from ood_models.features import Features
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+needs_real_data = pytest.mark.skipif(not SHARED.is_dir(), reason="no ../shared/data")
+
+COLOURS = [(220, 40, 40), (40, 220, 40), (40, 40, 220), (220, 220, 40)]
+
+
+def encode(pixels, format="PNG", **options):
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(out := io.BytesIO(), format, **options)
+    return out.getvalue()
+
+
+def picture(kind, seed, side=32):
+    """A noisy PNG in the colour of class number `kind`."""
+    noise = np.random.default_rng([kind, seed]).normal(0, 12, (side, side, 3))
+    return encode((COLOURS[kind] + noise).clip(0, 255).astype(np.uint8))
+
+
+def class_folders(root, names=("red", "green", "blue"), train=24, test=10):
+    for split, seeds in {"train": range(train), "test": range(1000, 1000 + test)}.items():
+        for kind, name in enumerate(names):
+            (root / split / name).mkdir(parents=True)
+            for seed in seeds:
+                (root / split / name / f"{seed:04}.png").write_bytes(picture(kind, seed))
+    return root
+
+
+def write_parquet(path, images, names=None, **labels):
+    """`names` maps a label column to its class names, as Hugging Face records them."""
+    features = {column: {"names": listed} for column, listed in (names or {}).items()}
+    table = pa.table(
+        {"img": [{"bytes": data, "path": "x"} for data in images], **labels},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, row_group_size=7)
+    return path
+
+
+def tiny_backbone(folder, seed=0):
+    """A small ViT with random weights, saved as timm saves models."""
+    import timm
+    import torch
+    from safetensors.torch import save_file
+
+    args = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2}
+    torch.manual_seed(seed)
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=5, **args)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    config = {
+        "architecture": "vit_tiny_patch16_224",
+        "model_args": args,
+        "pretrained_cfg": {"input_size": [3, 32, 32], "mean": [0.4, 0.5, 0.6], "std": [0.3] * 3},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def features(embeddings, labels=None, network="net"):
+    embeddings = np.asarray(embeddings, dtype=np.float32)
+    labels = np.zeros(len(embeddings), int) if labels is None else np.asarray(labels)
+    return Features(embeddings, labels, network)
