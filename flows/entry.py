@@ -58,7 +58,7 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         return EntryFlow(
             run,
             name="mood",
-            task_runner=ThreadPoolTaskRunner(SUBFLOWS_AT_ONCE),  # type: ignore[arg-type]
+            task_runner=ThreadPoolTaskRunner(SUBFLOWS_AT_ONCE),
             validate_parameters=False,  # `resolve` does it, with messages that name the flag.
         )
 

@@ -47,7 +47,7 @@ def make_split(digests: np.ndarray, labels: np.ndarray, seed: int, tpr: float) -
             f"{len(distinct)} distinct readable images cannot calibrate a threshold that keeps "
             f"{tpr:g} of them; it takes {needed}. Add images or lower --tpr."
         )
-    shuffled = [checksum(f"{seed}:{digest}".encode()) for digest in distinct]
+    shuffled = np.array([checksum(f"{seed}:{digest}".encode()) for digest in distinct])
     fold = np.empty(len(distinct), dtype=int)
     fold[np.lexsort((shuffled, labels[first]))] = np.arange(1, len(distinct) + 1) % FOLDS
     folds = [

@@ -36,7 +36,7 @@ class Encoder:
         base = CPU_BATCH if self.on_cpu else GPU_BATCH
         self.batch_size = batch_size or max(1, round(base * fewer_pixels))
         self._turn = nullcontext() if self.on_cpu else threading.Lock()
-        self.model = network.build().to(runtime.device, memory_format=torch.channels_last)
+        self.model = network.build().to(runtime.device).to(memory_format=torch.channels_last)
         if self.on_cpu and runtime.precision != "float32":
             self.model.to(runtime.dtype)
             for module in self.model.modules():

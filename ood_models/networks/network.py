@@ -78,6 +78,7 @@ def resolve_network(
     path = Path(backbone).expanduser().absolute()
     name = backbone.removeprefix("hf-hub:").removeprefix("timm/")
     weights = Path(checkpoint).expanduser().absolute() if checkpoint else None
+    args: dict[str, Any]
     if timm.is_model(name):
         architecture, config, args = name, _config(name), {}
     elif path.exists():

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -27,7 +28,7 @@ def auroc_matrix(
     axes.set(xlabel="OOD class", ylabel="Normal class")
     axes.set_title(title, parse_math=False)
     if len(columns) <= MOST_LABELLED:
-        tilted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        tilted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_xticks(range(len(columns)), _short(columns), parse_math=False, **tilted)
         axes.set_yticks(range(len(rows)), _short(rows), parse_math=False)
     if len(columns) <= MOST_ANNOTATED:

@@ -42,7 +42,8 @@ def test_an_image_is_extracted_once_wherever_it_lies(folder, network, store):
     moved = folder.rename(folder.with_name("moved"))
     assert extract([read_class_folders(moved)], network, EXACT, store) == 0
     (moved / "red/0001.png").write_bytes(picture(0, 777))
-    assert extract([images := read_class_folders(moved)], network, EXACT, store) == 1
+    images = read_class_folders(moved)
+    assert extract([images], network, EXACT, store) == 1
     direct = list(Encoder(network, EXACT).embed(images.encoded()))
     np.testing.assert_allclose(
         cached(images, network, store).features.embeddings, direct, atol=1e-5
