@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder's date changes when a file is added to it, which a strict editable install must hear of.
 PACKAGES := $(shell find ood_models tasks flows infra -type d -not -name __pycache__)
 
-.PHONY: run install test lint bench
+.PHONY: run install test test-slow lint bench
 
 run: install
 	$(BIN)/mood sweep digits --preset fast
@@ -12,6 +12,9 @@ install: .venv/installed
 
 test: install
 	$(BIN)/pytest
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 lint: install
 	$(BIN)/ruff check .

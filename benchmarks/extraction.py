@@ -17,7 +17,8 @@ from benchmarks.harness import race, show
 from ood_models.data.datasets import locate, open_dataset
 from ood_models.data.imageset import ImageSet
 from ood_models.extraction import extract
-from ood_models.networks.network import Network, resolve_network
+from ood_models.networks.network import Network
+from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import choose_runtime
 
 

@@ -8,7 +8,14 @@ import typer
 from typer.core import TyperCommand
 
 from mood.flows.parameters import parameters
-from ood_models.settings import Settings, SweepSettings, flag
+from ood_models.settings import (
+    BenchmarkSettings,
+    Settings,
+    SweepSettings,
+    TrainSettings,
+    TuneSettings,
+    flag,
+)
 
 app = typer.Typer(
     help="Does this image belong with my data? Out-of-distribution detection as a pipeline.",
@@ -50,9 +57,10 @@ def flow_command(kind: type[Settings]) -> Callable[[Callable[..., None]], Callab
         for each in parameters(kind):
             accepted = (list[each.type] if each.repeats else each.type) | None  # type: ignore[name-defined]
             name = flag(each.name)
-            if each.name == "dataset":
+            if each.argument:
                 about = each.help.partition(" Default:")[0]
-                annotation = Annotated[str, typer.Argument(metavar="DATA", help=about)]
+                shown = "DATA" if each.name == "dataset" else each.name.upper()
+                annotation = Annotated[str, typer.Argument(metavar=shown, help=about)]
                 listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
                 continue
             names = f"{name}/--no-{name[2:]}" if each.type is bool else name
@@ -72,7 +80,31 @@ def sweep(as_json: bool, **given: Any) -> None:
     """Treat each class in turn as normal, and measure how well the others are rejected."""
     from mood.flows import commands
 
-    commands.sweep(given, as_json)
+    commands.run("sweep", given, as_json)
+
+
+@flow_command(BenchmarkSettings)
+def benchmark(as_json: bool, **given: Any) -> None:
+    """Treat a whole dataset as normal, and measure how well other datasets are rejected."""
+    from mood.flows import commands
+
+    commands.run("benchmark", given, as_json)
+
+
+@flow_command(TrainSettings)
+def train(as_json: bool, **given: Any) -> None:
+    """Run one training stage on Ray Train."""
+    from mood.flows import commands
+
+    commands.run("train", given, as_json)
+
+
+@flow_command(TuneSettings)
+def tune(as_json: bool, **given: Any) -> None:
+    """Search a recipe's settings with Ray Tune, on validation data."""
+    from mood.flows import commands
+
+    commands.run("tune", given, as_json)
 
 
 @app.command()
@@ -90,7 +122,7 @@ def up(
 
 @app.command("list")
 def list_choices() -> None:
-    """Show the datasets, detectors and presets."""
+    """Show the datasets, detectors, methods, recipes and presets."""
     from mood.flows import listing
 
     listing.show()

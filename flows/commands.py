@@ -2,12 +2,13 @@
 
 import json
 import os
+import pkgutil
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich import box
 from rich.table import Table as RichTable
@@ -17,34 +18,65 @@ from mood.infra import prefect_server, terminal, workspace
 from mood.infra.process import ServiceError
 from mood.infra.terminal import Terminal, printable, progress
 from ood_models.errors import PartialFailure, UserError
+from ood_models.recipes import STAGES
 from ood_models.reports.tables import Table
-from ood_models.settings import SweepSettings
+from ood_models.settings import (
+    BenchmarkSettings,
+    Settings,
+    SweepSettings,
+    TrainSettings,
+    TuneSettings,
+)
 
 if TYPE_CHECKING:
-    from ood_models.reports.sweep import Summary
-
-DEPLOYMENTS = {"one-class-sweep": "mood.flows.sweep:one_class_sweep"}
-TERMINAL_COLUMNS = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
+    from ood_models.reports.records import Summary
 
 
-def sweep(given: dict[str, Any], as_json: bool) -> None:
-    with _session("sweep") as screen:
-        settings = resolve(SweepSettings, given)
-        from ood_models.data.datasets import locate
+class Command(NamedTuple):
+    """The flow and its report are named, not imported: each takes seconds to load."""
 
-        source = locate(settings.dataset, workspace.folder("datasets"), settings.imagenet, progress)
-        with progress("Checking the data and the backbone", None):
-            from ood_models.plans import plan_sweep
+    settings: type[Settings]
+    flow: str
+    tables: str
 
-            plan_sweep(settings, source, progress)
-            from mood.flows.sweep import one_class_sweep
-            from ood_models.reports import sweep as report
 
-        def show(summary: "Summary") -> None:
-            tables = report.tables(summary, TERMINAL_COLUMNS)
-            _show(screen, summary, as_json, report.headline(summary), tables)
+COMMANDS = {
+    "sweep": Command(
+        SweepSettings, "mood.flows.sweep:one_class_sweep", "ood_models.reports.sweep:tables"
+    ),
+    "benchmark": Command(
+        BenchmarkSettings, "mood.flows.benchmark:benchmark", "ood_models.reports.benchmark:tables"
+    ),
+    "train": Command(
+        TrainSettings, "mood.flows.training:train", "ood_models.reports.training:tables"
+    ),
+    "tune": Command(TuneSettings, "mood.flows.tune:tune", "ood_models.reports.tune:tables"),
+}
+DEPLOYMENTS = {
+    "one-class-sweep": (COMMANDS["sweep"].flow, {}),
+    **{name: (command.flow, {}) for name, command in COMMANDS.items() if name != "sweep"},
+    **{name: (COMMANDS["train"].flow, {"recipe": name}) for name in (*STAGES, "finetune")},
+}
+PLACES = {"output": "Output", "report": "Report", "scores": "Scores"}
 
-        _run(one_class_sweep, given, show)
+
+def run(name: str, given: dict[str, Any], as_json: bool) -> None:
+    command = COMMANDS[name]
+    with _session(name) as screen:
+        settings = resolve(command.settings, given)
+        with progress("Checking the data and the network", None):
+            from mood.flows.preflight import check
+
+            check(settings)
+            flow, tables = map(pkgutil.resolve_name, (command.flow, command.tables))
+        # The results are shown while an embedded server is still shutting down.
+        with prefect_server.prefect_api():
+            try:
+                _show(screen, flow(**given), as_json, tables)
+            except PartialFailure as failure:
+                if failure.summary:
+                    _show(screen, failure.summary, as_json, tables)
+                raise
 
 
 def up(prefect_port: int, mlflow_port: int, ray_port: int | None) -> None:
@@ -62,45 +94,32 @@ def up(prefect_port: int, mlflow_port: int, ray_port: int | None) -> None:
             stack.watch()
 
 
-def _run(flow: Callable[..., Any], given: dict[str, Any], show: Callable[[Any], None]) -> None:
-    # The results are shown while an embedded server is still shutting down.
-    with prefect_server.prefect_api():
-        try:
-            show(flow(**given))
-        except PartialFailure as failure:
-            if failure.summary:
-                show(failure.summary)
-            raise
-
-
 def _show(
-    screen: Terminal, summary: "Summary", as_json: bool, headline: str, tables: list[Table]
+    screen: Terminal, summary: "Summary", as_json: bool, tables: Callable[..., list[Table]]
 ) -> None:
     for note in summary["notes"]:
         screen.err.print(printable(note), style="yellow", soft_wrap=True)
     if as_json:
         print(json.dumps(summary), file=screen.out.file, flush=True)
         return
-    for table in tables:
+    for table in tables(summary, brief=True):
         screen.out.print(_drawn(table))
-    screen.out.print(printable(headline), style="bold", soft_wrap=True)
-    places = {
-        "Report": summary["report"],
-        "Scores": summary["scores"],
-        "MLflow": f"run {summary['mlflow_run_id']}; `mood up` serves the UI",
-        "Log": screen.log,
-    }
-    for name, place in places.items():
-        screen.out.print(f"{name:<7} {place}", soft_wrap=True)
+    screen.out.print(printable(summary["headline"]), style="bold", soft_wrap=True)
+    places = {name: summary[key] for key, name in PLACES.items() if key in summary}
+    if "mlflow_run_id" in summary:
+        places["MLflow"] = f"run {summary['mlflow_run_id']}; `mood up` serves the UI"
+    for name, place in (places | {"Log": screen.log}).items():
+        screen.out.print(printable(f"{name:<7} {place}"), soft_wrap=True)
 
 
 def _drawn(table: Table) -> RichTable:
     drawn = RichTable(
         title=printable(table.title), title_justify="left", box=box.SIMPLE, pad_edge=False
     )
-    drawn.add_column(printable(table.header[0]), overflow="fold")
-    for heading in table.header[1:]:
-        drawn.add_column(printable(heading), justify="right", overflow="fold")
+    for column, heading in enumerate(map(printable, table.header)):
+        drawn.add_column(
+            heading, justify="left" if column < table.labels else "right", overflow="fold"
+        )
     for remaining, row in zip(range(len(table.rows), 0, -1), table.rows, strict=True):
         drawn.add_row(*map(printable, row), style="bold" if remaining <= table.totals else None)
     return drawn

@@ -6,18 +6,15 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from prefect import Flow
+from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
-from prefect.task_runners import ThreadPoolTaskRunner
 from pydantic import Field
 
 from mood.flows.parameters import S, parameters, resolve
-from mood.infra import workspace
+from mood.infra import remote, workspace
 from mood.infra.prefect_server import prefect_api
 from mood.infra.terminal import record
 from mood.infra.tracking import tracking_uri
-
-# More only queue behind the write lock of Prefect's SQLite database.
-SUBFLOWS_AT_ONCE = 4
 
 
 class EntryFlow(Flow):
@@ -38,7 +35,8 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         def run(*args: Any, **kwargs: Any) -> Any:
             settings = resolve(kind, signature.bind(*args, **kwargs).arguments)
             record(_resolved_services())
-            return body(settings)
+            with remote.session():
+                return body(settings)
 
         annotations = {}
         for each in parameters(kind):
@@ -58,11 +56,15 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         return EntryFlow(
             run,
             name="mood",
-            task_runner=ThreadPoolTaskRunner(SUBFLOWS_AT_ONCE),
             validate_parameters=False,  # `resolve` does it, with messages that name the flag.
         )
 
     return decorate
+
+
+def flow_tags() -> dict[str, str]:
+    """Links an MLflow run to the current flow run."""
+    return {"prefect_flow_run": flow_run.id}
 
 
 def _resolved_services() -> str:

@@ -6,14 +6,20 @@ from typing import Any
 
 from ood_models.data.catalog import CATALOG
 from ood_models.detectors import DETECTORS
-from ood_models.settings import Settings, SweepSettings, flag
+from ood_models.methods import METHODS
+from ood_models.recipes import RECIPES, SCHEDULES
+from ood_models.settings import Settings, StartSettings, SweepSettings, flag
 
 
 def show() -> None:
     sections = {
         "Datasets": {name: entry.about for name, entry in CATALOG.items()},
         "Detectors": {name: _describe(kind) for name, kind in DETECTORS.items()},
+        "Methods of benchmark": {name: method.about for name, method in METHODS.items()},
+        "Recipes": {name: about for name, (about, _) in RECIPES.items()},
+        "Schedules": {name: _as_options(values) for name, values in SCHEDULES.items()},
         "Presets of sweep": _presets(SweepSettings),
+        "Presets of benchmark, train and tune": _presets(StartSettings),
     }
     for title, rows in sections.items():
         print(title, *(f"  {name:<22}{text}" for name, text in rows.items()), "", sep="\n")
@@ -30,6 +36,12 @@ def _presets(kind: type[Settings]) -> dict[str, str]:
         name: " ".join(_as_flag(*item) for item in values.items()) or "The defaults in --help."
         for name, values in kind.PRESETS.items()
     }
+
+
+def _as_options(values: dict[str, Any]) -> str:
+    return ",".join(
+        f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
+    )
 
 
 def _as_flag(name: str, value: Any) -> str:

@@ -18,16 +18,19 @@ class Parameter:
     type: Any  # of one value
     repeats: bool
     help: str
+    argument: bool = False
 
 
 def parameters(kind: type[Settings]) -> Iterator[Parameter]:
-    """Each setting, then `config`. Every interface gives them the default None, meaning not set."""
-    for field in fields(kind):
+    """The settings, then `config`. In every interface their default is None, meaning not set."""
+    order = {name: position for position, name in enumerate(kind.ARGUMENTS)}
+    for field in sorted(fields(kind), key=lambda field: order.get(field.name, len(order))):
         repeats = get_origin(field.type) is tuple
         shown = " ".join(map(str, field.default)) if repeats else field.default  # type: ignore[arg-type]
         default = "" if shown is None or shown is False or shown == "" else f" Default: {shown}."
         one = get_args(field.type)[0] if repeats else field.type
-        yield Parameter(field.name, one, repeats, field.metadata["help"] + default)
+        argument = field.name in order
+        yield Parameter(field.name, one, repeats, field.metadata["help"] + default, argument)
     yield Parameter("config", str, False, "A TOML file of these settings. Flags win over it.")
 
 
@@ -37,7 +40,7 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> S:
 
     given = {name: value for name, value in given.items() if value is not None}
     chosen = (read_config(given.pop("config")) if "config" in given else {}) | given
-    values = kind.PRESETS.get(str(chosen.get("preset", "default")), {}) | chosen
+    values = kind.defaults(chosen) | chosen
     known = {parameter.name: parameter for parameter in parameters(kind)}
     del known["config"]
     for name, value in values.items():
@@ -47,9 +50,9 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> S:
         items = value if repeats and isinstance(value, list | tuple) else [value]
         # JSON and TOML turn a class named 3 into a number, and Python callers pass paths.
         items = [str(v) if is_text and isinstance(v, int | Path) else v for v in items]
-        values[name] = (
-            [v for i, v in enumerate(items) if v not in items[:i]] if repeats else items[0]
-        )
+        if known[name].type is not float:  # A mean's channels may be equal.
+            items = [v for i, v in enumerate(items) if v not in items[:i]]
+        values[name] = items if repeats else items[0]
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as invalid:

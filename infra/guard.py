@@ -1,7 +1,8 @@
-"""`python -m mood.infra.guard COMMAND…` runs a command for as long as its own parent lives.
+"""`python -m mood.infra.guard GRACE COMMAND…` runs a command for as long as its own parent lives.
 
 The parent holds the other end of standard input. However it ends, even by SIGKILL, the pipe
-closes, and the command is stopped with everything that it started.
+closes, and the command is stopped with everything that it started, after GRACE seconds
+in which it may end by itself.
 """
 
 import os
@@ -13,10 +14,8 @@ from contextlib import suppress
 
 import psutil
 
-GRACE_SECONDS = 20
 
-
-def main(command: list[str]) -> int:
+def main(grace: float, command: list[str]) -> int:
     finished = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: finished.set())
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -32,7 +31,7 @@ def main(command: list[str]) -> int:
     started = psutil.Process().children(recursive=True)
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
-        child.wait(GRACE_SECONDS)
+        child.wait(grace)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     for process in started:  # Some will have left the group.
@@ -42,4 +41,4 @@ def main(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(float(sys.argv[1]), sys.argv[2:]))

@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import httpx
@@ -34,12 +34,14 @@ def free_port(wanted: int = 0, flag: str = "") -> int:
 class Service:
     """A Python module run as a child process for the length of a `with` block."""
 
-    def __init__(self, name: str, module: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, module: Sequence[str], environment: Mapping[str, str], grace: float = 20
+    ) -> None:
         self.name, self.log = name, workspace.folder("logs") / f"{name.lower()}.log"
         python = [sys.executable, "-P", "-m"]  # -P: the user's own files must not shadow modules.
         with self.log.open("ab") as log:
             self._guard = subprocess.Popen(
-                [*python, "mood.infra.guard", *python, *module],
+                [*python, "mood.infra.guard", str(grace), *python, *module],
                 env=workspace.child_environment() | dict(environment),
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -55,19 +57,29 @@ class Service:
         self._guard.terminate()
         self._guard.communicate()
 
+    def running(self) -> bool:
+        return self._guard.poll() is None
+
     def check(self) -> None:
-        if self._guard.poll() is not None:
+        if not self.running():
             raise ServiceError(f"{self.name} stopped. See {self.log}")
 
-    def wait_for(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+    def wait_until(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + STARTUP_SECONDS
+        while not ready():
+            self.check()
+            if time.monotonic() > deadline:
+                raise ServiceError(
+                    f"{self.name} did not start in {STARTUP_SECONDS} s. See {self.log}"
+                )
+            time.sleep(0.1)
+
+    def wait_for(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+        def answers() -> bool:
+            try:
+                return client.get(url).is_success
+            except httpx.TransportError:
+                return False
+
         with httpx.Client(trust_env=False, verify=False, headers=headers) as client:
-            while time.monotonic() < deadline:
-                self.check()
-                try:
-                    if client.get(url).is_success:
-                        return
-                except httpx.TransportError:
-                    pass
-                time.sleep(0.1)
-        raise ServiceError(f"{self.name} did not start in {STARTUP_SECONDS} s. See {self.log}")
+            self.wait_until(answers)

@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from mood.infra import workspace
 from mood.infra.process import LOOPBACK, Service, free_port
@@ -38,19 +39,28 @@ def head_settings() -> dict[str, str]:
 
 
 @contextmanager
-def head(dashboard_port: int) -> Iterator[Service]:
-    """A head that takes jobs at `dashboard_port`."""
+def head(port: int, dashboard_port: int | None = None) -> Iterator[Service]:
+    """A head at `port`, which with a `dashboard_port` also takes jobs."""
     import torch
 
     # Ray gives a job one thread unless this is set.
-    settings = {"OMP_NUM_THREADS": str(torch.get_num_threads())} | head_settings()
+    cores = str(torch.get_num_threads())
+    settings = {"OMP_NUM_THREADS": cores} | head_settings()
     command = ["ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
-    command += [f"--node-ip-address={LOOPBACK}", f"--port={free_port()}"]
-    command += [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={dashboard_port}"]
+    command += [f"--node-ip-address={LOOPBACK}", f"--port={port}", f"--num-cpus={cores}"]
+    command += [f"--dashboard-host={LOOPBACK}"]
+    command += [f"--dashboard-port={dashboard_port}" if dashboard_port else "--include-dashboard=0"]
     command += [f"--dashboard-agent-listen-port={free_port()}"]
     command += ["--min-worker-port=0", "--max-worker-port=0"]
-    token = Path(settings["RAY_AUTH_TOKEN_PATH"]).read_text()
-    with Service("Ray", command, settings) as service:
-        url = f"http://{LOOPBACK}:{dashboard_port}/api/jobs/"
-        service.wait_for(url, {"Authorization": f"Bearer {token}"})
+    # Short, since Ray keeps sockets there; and its own, so that no other client finds this head.
+    with (
+        TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as files,
+        # It has nothing to save, and left to itself takes 20 s to stop.
+        Service("Ray", [*command, f"--temp-dir={files}"], settings, grace=0) as service,
+    ):
+        service.wait_until(Path(files, "ray_current_cluster").exists)
+        if dashboard_port:
+            token = Path(settings["RAY_AUTH_TOKEN_PATH"]).read_text()
+            url = f"http://{LOOPBACK}:{dashboard_port}/api/jobs/"
+            service.wait_for(url, {"Authorization": f"Bearer {token}"})
         yield service

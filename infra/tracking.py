@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -65,17 +65,29 @@ class Run:
         params: Mapping[str, Any] | None = None,
         metrics: Mapping[str, float] | None = None,
         tags: Mapping[str, Any] | None = None,
-        step: int = 0,
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         now = int(time.time() * 1000)
         client().log_batch(
             self.run_id,
-            [Metric(_key(key), value, now, step) for key, value in (metrics or {}).items()],
+            [Metric(_key(key), value, now, 0) for key, value in (metrics or {}).items()],
             [Param(key, _text(value)) for key, value in (params or {}).items()],
             [RunTag(key, _text(value)) for key, value in (tags or {}).items()],
         )
+
+    def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
+        """Each point holds its `step`, and the metrics' values there."""
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        values = [
+            Metric(key, value, now, int(point["step"]))
+            for point in points
+            for key, value in point.items()
+            if key != "step"
+        ]
+        client().log_batch(self.run_id, values)
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """`mood up`: the long-running local services, started and stopped together."""
 
+import json
 import os
 import shlex
 import shutil
@@ -13,6 +14,9 @@ from mood.infra import prefect_server, ray_cluster, tracking, workspace
 from mood.infra.process import LOOPBACK, Service, free_port
 from mood.infra.terminal import progress
 from ood_models.errors import UserError
+
+Deployments = Mapping[str, tuple[str, dict[str, str]]]
+"""For each deployment's name, its `module:flow` and its own parameters."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Stack:
 
 @contextmanager
 def up(
-    deployments: Mapping[str, str], prefect_port: int, mlflow_port: int, ray_port: int | None
+    deployments: Deployments, prefect_port: int, mlflow_port: int, ray_port: int | None
 ) -> Iterator[Stack]:
     """Start whatever the environment does not already point to. Ray only if it has a port."""
     if running := prefect_server.announced_url():
@@ -67,13 +71,12 @@ def up(
         commands = {"Run the deployment": _line({prefect_server.API_URL: api}, "prefect", run)}
         if ray_port:
             with progress("Starting Ray", None):
-                services.append(stack.enter_context(ray_cluster.head(ray_port)))
+                services.append(stack.enter_context(ray_cluster.head(free_port(), ray_port)))
             address = addresses["Ray dashboard"] = f"http://{LOOPBACK}:{ray_port}"
             job = f"job submit --address {address} -- mood sweep digits --preset fast"
             commands["Submit a Ray job"] = _line(ray_cluster.token_settings(), "ray", job)
         with progress("Serving the deployments", None):
-            entries = [f"{name}={flow}" for name, flow in deployments.items()]
-            runner = Service("Deployments", ["mood.infra.deployments", *entries], {})
+            runner = Service("Deployments", ["mood.infra.deployments", json.dumps(deployments)], {})
             services.append(stack.enter_context(runner))
             _wait_until_served(runner, list(deployments))
         yield Stack(services, addresses, commands)

@@ -11,13 +11,19 @@ from ood_models import metrics
 from ood_models.calibration import Calibration
 from ood_models.data.split import Split
 from ood_models.detectors import Detector
-from ood_models.features import Extracted, Features
+from ood_models.features import Extracted, Features, required
 
 METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95", "fpr95_ood", "tpr", "ood_rejected")
 
 
-def calibrate(fitted: Detector, features: Features, split: Split) -> Calibration:
-    """Score each held-out image with a detector that never saw it."""
+def fit_rows(features: Features, split: Split | None) -> Features:
+    return features if split is None else features.take(split.fit)
+
+
+def calibrate(fitted: Detector, features: Features, split: Split | None) -> Calibration:
+    """Score each held-out image, the split's or else `features.held_out`, as one never seen."""
+    if split is None:
+        return Calibration(fitted.score(required(features.held_out, "held-out images")))
     scores = []
     for fit, held_out in split.folds:
         detector = replace(fitted).fit(features.take(fit)) if split.cross_fitted else fitted

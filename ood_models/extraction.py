@@ -1,15 +1,15 @@
 """Fill the feature cache: only what it lacks, in shards that survive an interruption."""
 
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
-from ood_models.data.imageset import Encoded, ImageSet, digest
-from ood_models.errors import UserError
-from ood_models.features import FeatureCache
+from ood_models.data.imageset import ImageSet
+from ood_models.features import Extracted, FeatureCache
 from ood_models.networks.encoder import Embedding, Encoder
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
@@ -25,6 +25,26 @@ def feature_cache(store: str, network: Network, runtime: Runtime) -> FeatureCach
     return FeatureCache(Artifact(store, f"features/{key}"))
 
 
+def read_features(
+    images: ImageSet, networks: Sequence[Network], runtime: Runtime, store: str
+) -> Extracted:
+    """The first network's cached features, with its head and any second network's."""
+    found = [feature_cache(store, network, runtime).read(images) for network in networks]
+    headed = [replace(e.features, head=n.head()) for e, n in zip(found, networks, strict=True)]
+    return replace(found[0], features=replace(headed[0], second=next(iter(headed[1:]), None)))
+
+
+def lacking(sets: Sequence[ImageSet], cache: FeatureCache) -> list[ImageSet]:
+    """Of each set, the images whose features are not cached. A copy of one is left out."""
+    missing = cache.missing([name for images in sets for name in images.digests])
+    parts = []
+    for images in sets:
+        rows = {name: row for row, name in enumerate(images.digests) if name in missing}
+        missing.difference_update(rows)
+        parts.append(images.take(np.array(sorted(rows.values()), dtype=int)))
+    return parts
+
+
 def extract(
     sets: Sequence[ImageSet],
     network: Network,
@@ -34,24 +54,10 @@ def extract(
 ) -> int:
     """Cache the features of every image in `sets`. Returns how many had to be computed."""
     cache = feature_cache(store, network, runtime)
-    missing = cache.missing([name for images in sets for name in images.digests])
-    total = len(missing)
-    if not total:
+    parts = lacking(sets, cache)
+    digests = [name for images in parts for name in images.digests]
+    if not digests:
         return 0
-
-    in_flight: deque[str] = deque()
-
-    def stream() -> Iterator[Encoded]:
-        for images in sets:
-            todo = images.take(np.array([name in missing for name in images.digests], dtype=bool))
-            for name, expected, data in zip(todo.ids, todo.digests, todo.encoded(), strict=True):
-                if digest(data) != expected:
-                    raise UserError(f"{name} changed while it was in use. Run the command again.")
-                if expected in missing:  # Otherwise it is a copy of an image just sent.
-                    missing.remove(expected)
-                    in_flight.append(expected)
-                    yield data
-
     shard: dict[str, Embedding] = {}
 
     def flush() -> None:
@@ -59,16 +65,16 @@ def extract(
             cache.add(list(shard), list(shard.values()))
             shard.clear()
 
-    results = Encoder(network, runtime).embed(stream())
-    with progress("Extracting features", total) as advance, closing(results):
+    results = Encoder(network, runtime).embed(chain(*(each.verified() for each in parts)))
+    with progress("Extracting features", len(digests)) as advance, closing(results):
         try:
             due = time.monotonic() + SHARD_SECONDS
-            for result in results:
-                shard[in_flight.popleft()] = result
+            for name, result in zip(digests, results, strict=True):
+                shard[name] = result
                 advance(1)
                 if len(shard) == SHARD_ROWS or time.monotonic() > due:
                     flush()
                     due = time.monotonic() + SHARD_SECONDS
         finally:
             flush()
-    return total
+    return len(digests)

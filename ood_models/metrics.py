@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_curve
 
 REPLICATES, REPLICATES_AT_ONCE = 1000, 50
 
@@ -21,6 +20,8 @@ def separation(normal: np.ndarray, ood: np.ndarray) -> dict[str, float]:
     `fpr95` keeps 95% of ID and counts the OOD let through, as both papers do. `fpr95_ood` catches
     95% of OOD and counts the ID rejected, as OpenOOD and pytorch-ood do.
     """
+    from sklearn.metrics import average_precision_score  # Slow, and scoring never needs it.
+
     scores = np.concatenate([normal, ood])
     is_ood = np.arange(len(scores)) >= len(normal)
     return {
@@ -64,6 +65,8 @@ def _ranks(ordered: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _fpr95(positive: np.ndarray, scores: np.ndarray) -> float:
+    from sklearn.metrics import roc_curve
+
     false, true, _ = roc_curve(positive, scores, drop_intermediate=False)
     return float(false[np.searchsorted(true, 0.95)])
 

@@ -8,9 +8,11 @@ path or a URI such as `s3://bucket/mood`.
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +43,16 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, default=asdict, indent=2, allow_nan=False).encode()
 
 
-def parquet_bytes(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, use_dictionary=False, compression="zstd")
+def parquet_bytes(tables: pa.Table | Iterable[pa.Table]) -> bytes:
+    """One table, or several with the same columns, of which only one is held at a time."""
+    parts, sink = (
+        iter([tables] if isinstance(tables, pa.Table) else tables),
+        pa.BufferOutputStream(),
+    )
+    first = next(parts)
+    with pq.ParquetWriter(sink, first.schema, use_dictionary=False, compression="zstd") as writer:
+        for part in chain([first], parts):
+            writer.write_table(part)
     return sink.getvalue().to_pybytes()
 
 
@@ -61,8 +70,14 @@ class Artifact:
     store: str
     key: str
 
+    @classmethod
+    def at(cls, location: str | Path) -> "Artifact":
+        """The artifact in a folder or at a URI that the user named."""
+        remote = "://" in str(location)
+        return cls(str(location if remote else Path(location).expanduser().absolute()), "")
+
     def __truediv__(self, name: str) -> "Artifact":
-        return Artifact(self.store, f"{self.key}/{name}")
+        return Artifact(self.store, f"{self.key}/{name}".lstrip("/"))
 
     def location(self, name: str = "") -> str:
         """Where a person finds the artifact, or one of its files. Never holds credentials."""
@@ -105,6 +120,19 @@ class Artifact:
     def read_table(self, name: str) -> pa.Table:
         return pq.ParquetFile(pa.BufferReader(self.read(name))).read()
 
+    def open(self, name: str) -> pa.NativeFile:
+        """For reading parts of a file, which the caller must verify itself."""
+        return _open(self.store)[0].open_input_file(self._path(name))
+
+    def native(self) -> tuple[fs.FileSystem, str]:
+        """The filesystem and path, for a library that writes its own files here."""
+        return _open(self.store)[0], self._path()
+
+    def delete(self) -> None:
+        """Remove this artifact and all below it."""
+        with suppress(FileNotFoundError):
+            _open(self.store)[0].delete_dir(self._path())
+
     def children(self) -> list["Artifact"]:
         """The artifacts directly below this key, finished or not, in name order."""
         found = _open(self.store)[0].get_file_info(
@@ -118,7 +146,7 @@ class Artifact:
 
     def _bytes(self, name: str) -> bytes:
         try:
-            with _open(self.store)[0].open_input_file(self._path(name)) as file:
+            with self.open(name) as file:
                 return file.read()
         except FileNotFoundError:
             raise MissingArtifact(f"{self.location(name)} is missing") from None

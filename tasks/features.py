@@ -1,58 +1,54 @@
-"""Extract features once, and hand out references to them."""
+"""Extract features once, here or on Ray's workers, and hand out references to them."""
 
-import threading
 import time
-from dataclasses import dataclass
-from functools import lru_cache
 
 from prefect import task
 
-from mood.infra import workspace
+from mood.infra import remote, workspace
 from mood.infra.terminal import progress, say
+from mood.tasks.options import RETRIED
 from ood_models.data.imageset import ImageSet
-from ood_models.extraction import extract, feature_cache
-from ood_models.features import Extracted, FeatureCache
+from ood_models.data.packs import pack
+from ood_models.extraction import extract, feature_cache, lacking
+from ood_models.fitting import FeatureSet
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Runtime
+from ood_models.networks.runtime import Hardware
 from ood_models.store import Artifact
 
-_loading = threading.Lock()
+WORTH_SEVERAL_GPUS = 50_000  # images; fewer are done before Ray has started
 
 
-@dataclass(frozen=True)
-class FeatureSet:
-    """A reference to one network's features of one list of images."""
-
-    images: Artifact
-    cache: FeatureCache
-
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.images.key, self.cache.root.key
-
-    def load(self) -> Extracted:
-        with _loading:  # Subflows start together, and should share one copy.
-            return _load(self)
-
-
-@lru_cache(maxsize=4)
-def _load(features: FeatureSet) -> Extracted:
-    return features.cache.read(ImageSet.load(features.images))
-
-
-@task
+@task(**RETRIED)
 def extract_features(
-    sets: list[Artifact], network: Network, runtime: Runtime
+    sets: list[Artifact], networks: tuple[Network, ...], hardware: Hardware
 ) -> tuple[list[FeatureSet], int]:
-    """The sets' features, and how many images were not yet cached."""
-    store, started = workspace.storage(), time.monotonic()
-    cache = feature_cache(store, network, runtime)
-    with workspace.lock(cache.root.key):
-        count = extract([ImageSet.load(each) for each in sets], network, runtime, store, progress)
+    """The sets' features, and how many were not yet cached."""
+    store, runtime, started = workspace.storage(), hardware.runtime, time.monotonic()
+    images, count = [ImageSet.load(each) for each in sets], 0
+    for network in networks:
+        cache = feature_cache(store, network, runtime)
+        with workspace.lock(cache.root.key):
+            missing = [each for each in lacking(images, cache) if len(each)]
+            count += (total := sum(map(len, missing)))
+            if total and (not hardware.local or (hardware.gpus > 1 and total > WORTH_SEVERAL_GPUS)):
+                _on_ray(missing, network, hardware)
+            elif total:
+                extract(missing, network, runtime, store, progress)
     seconds = time.monotonic() - started
     say(
         f"Extracted {count:,} images in {seconds:.0f} s ({runtime.device}, {runtime.precision})"
         if count
         else "All features were cached"
     )
-    return [FeatureSet(images, cache) for images in sets], count
+    return [FeatureSet(each, networks, runtime) for each in sets], count
+
+
+def _on_ray(missing: list[ImageSet], network: Network, hardware: Hardware) -> None:
+    store = workspace.storage()
+    with progress("Copying images and weights to the storage", None):
+        networks = (network.portable(store),)
+        lists = [(s if hardware.local and s.random_access else pack(s, store)) for s in missing]
+        request = [FeatureSet(each.save(store), networks, hardware.runtime) for each in lists]
+    remote.counted(
+        "mood.infra.ray_work:extract", request, "Extracting features", sum(map(len, lists))
+    )

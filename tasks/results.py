@@ -1,110 +1,113 @@
-"""Gather the classes' results into a run's folder, and into MLflow."""
+"""A run's results: its folder in the store, and their copy in MLflow and Prefect."""
 
 import platform
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
 from prefect import task
+from prefect.artifacts import create_markdown_artifact
 
 from mood.infra import workspace
 from mood.infra.tracking import Run
-from mood.tasks.data import SweepInputs
-from mood.tasks.detection import read_measured
-from mood.tasks.features import FeatureSet
+from mood.tasks.options import RETRIED
 from ood_models.errors import some
-from ood_models.reports import sweep as report
-from ood_models.settings import SweepSettings
+from ood_models.fitting import FeatureSet
+from ood_models.networks.network import Network
+from ood_models.networks.runtime import Runtime
+from ood_models.reports import benchmark, sweep
+from ood_models.reports.records import ArmScores, ClassScores, Summary
+from ood_models.reports.tables import Table, markdown
+from ood_models.settings import Settings
 from ood_models.store import Artifact, json_bytes, parquet_bytes
 
 PACKAGES = ("mood-ood", "torch", "timm", "numpy", "pillow", "prefect", "mlflow", "ray")
 
 
-@dataclass(frozen=True)
-class ClassScores:
-    name: str
-    seed: int
-    by_detector: dict[str, Artifact]
-
-
-def provenance(settings: SweepSettings, inputs: SweepInputs) -> dict[str, Any]:
+def provenance(
+    settings: Settings, network: Network, runtime: Runtime, facts: Mapping[str, Any]
+) -> dict[str, Any]:
     """The settings as they were resolved, and all else that it takes to repeat the run."""
     return {
-        **asdict(settings),
-        "image_size": inputs.network.preprocessing.size,
-        **asdict(inputs.runtime),
-        **inputs.facts,
-        "weights_fingerprint": inputs.network.fingerprint,
+        **{name: value for name, value in asdict(settings).items() if value is not None},
+        "backbone": network.name,
+        "image_size": network.preprocessing.size,
+        "crop": network.preprocessing.crop,
+        **asdict(runtime),
+        **facts,
+        "weights_fingerprint": network.fingerprint,
         "version.python": platform.python_version(),
         **{f"version.{package}": version(package) for package in PACKAGES},
     }
 
 
-def mlflow_metrics(by_detector: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """The first detector's figures under plain keys and, given several, each under its name."""
-    metrics = dict(next(iter(by_detector.values())))
-    if len(by_detector) > 1:
-        for detector, figures in by_detector.items():
-            metrics |= {f"{detector}/{key}": value for key, value in figures.items()}
+def mlflow_metrics(by_name: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """The first one's figures under plain keys and, given several, each under its name."""
+    metrics = dict(next(iter(by_name.values())))
+    if len(by_name) > 1:
+        for name, figures in by_name.items():
+            metrics |= {f"{name}/{key}": value for key, value in figures.items()}
     return metrics
 
 
-@task
-def aggregate(
-    run: Run,
-    about: dict[str, Any],
-    results: list[ClassScores],
-    train: FeatureSet,
-    test: FeatureSet,
-) -> report.Summary:
-    """Write the run's folder first, so that a tracking failure cannot cost the results."""
-    detectors = []
-    for detector in results[0].by_detector:
-        classes: dict[str, list[Any]] = {}
-        for result in results:
-            classes.setdefault(result.name, []).append(read_measured(result.by_detector[detector]))
-        detectors.append(report.summarise_detector(detector, classes))
-    unreadable = train.load().unreadable | test.load().unreadable
-    folder = Artifact(workspace.storage(), f"runs/{run.run_id}")
-    summary = {
-        "mean_auroc": detectors[0]["mean"]["auroc"],
-        "classes": detectors[0]["classes"],
-        "report": folder.location("report.html"),
-        "scores": folder.location("scores.parquet"),
-        "mlflow_run_id": run.run_id,
-        "detectors": detectors,
-        "unreadable": unreadable,
-        **about,
-    }
-    if unreadable:
-        named = some((f"{name} ({reason})" for name, reason in unreadable.items()), 5)
-        summary["notes"] = [*about["notes"], f"Left out as unreadable: {named}."]
-    files = report.files(summary) | {"summary.json": json_bytes(summary)}
-    folder.write(files | {"scores.parquet": parquet_bytes(_all_scores(results, test))})
+def run_folder(run: Run) -> Artifact:
+    return Artifact(workspace.storage(), f"runs/{run.run_id}")
 
-    means = mlflow_metrics({result["detector"]: result["mean"] for result in detectors})
-    # A mean over fewer classes than were asked for must not pass for the sweep's result.
-    run.log(metrics=None if about["failed"] else means, tags={"results": folder.location()})
+
+def unreadable_note(unreadable: Mapping[str, str]) -> list[str]:
+    named = some((f"{name} ({reason})" for name, reason in unreadable.items()), 5)
+    return [f"Left out as unreadable: {named}."] if unreadable else []
+
+
+def publish(
+    run: Run,
+    summary: Summary,
+    files: Mapping[str, bytes],
+    metrics: Mapping[str, float] | None,
+    tables: Sequence[Table],
+    bulk: Mapping[str, bytes] | None = None,
+) -> Summary:
+    """Write the run's folder first, so that a tracking failure cannot cost the results."""
+    folder, files = run_folder(run), {**files, "summary.json": json_bytes(summary)}
+    folder.write(files | dict(bulk or {}))
+    run.log(metrics=metrics, tags={"results": folder.location()})
     run.log_files(files)
+    create_markdown_artifact(markdown(tables, summary["headline"]), description="Results")
     return summary
 
 
-def _all_scores(results: Sequence[ClassScores], test: FeatureSet) -> pa.Table:
-    unreadable = test.load().unreadable
-    errors = pa.table(
-        {"id": list(unreadable), "error": list(unreadable.values())},
-        pa.schema({"id": pa.string(), "error": pa.string()}),
-    )
-    parts = []
-    for result in results:
-        for detector, scores in result.by_detector.items():
-            table = pa.concat_tables(
-                [scores.read_table("scores.parquet"), errors], promote_options="default"
-            )
-            constants = {"detector": detector, "seed": result.seed, "normal_class": result.name}
-            for position, (name, value) in enumerate(constants.items()):
-                table = table.add_column(position, name, pa.repeat(value, len(table)))
-            parts.append(table)
-    return pa.concat_tables(parts)
+def _completed(run: Run, summary: Summary, sets: Iterable[FeatureSet]) -> Summary:
+    unreadable = {name: why for each in sets for name, why in each.load().unreadable.items()}
+    return summary | {
+        "report": run_folder(run).location("report.html"),
+        "scores": run_folder(run).location("scores.parquet"),
+        "mlflow_run_id": run.run_id,
+        "unreadable": unreadable,
+        "notes": summary["notes"] + unreadable_note(unreadable),
+    }
+
+
+def _scores(parts: Iterable[pa.Table]) -> dict[str, bytes]:
+    return {"scores.parquet": parquet_bytes(parts)}
+
+
+@task(**RETRIED)
+def aggregate_sweep(run: Run, about: Summary, results: list[ClassScores]) -> Summary:
+    sets = dict.fromkeys(each for result in results for each in result.sets)
+    summary = _completed(run, sweep.summarise(about, results), sets)
+    means = mlflow_metrics({each["detector"]: each["mean"] for each in summary["detectors"]})
+    # A mean over fewer classes than were asked for must not pass for the sweep's result.
+    metrics = None if about["failed"] else means
+    files, tables = sweep.files(summary, results), sweep.tables(summary)
+    return publish(run, summary, files, metrics, tables, _scores(sweep.score_tables(results)))
+
+
+@task(**RETRIED)
+def aggregate_benchmark(run: Run, about: Summary, results: list[ArmScores]) -> Summary:
+    sets = [each for result in results for each in result.sets]
+    summary = _completed(run, benchmark.summarise(about, results), sets)
+    files, tables = benchmark.files(summary, results), benchmark.tables(summary)
+    metrics = benchmark.metrics(summary, results[0].name)
+    return publish(run, summary, files, metrics, tables, _scores(benchmark.score_tables(results)))

@@ -25,3 +25,12 @@ def backbone(tmp_path_factory):
 @pytest.fixture
 def store(tmp_path):
     return str(tmp_path / "store")
+
+
+@pytest.fixture(scope="module")
+def services():
+    """One Prefect server, and one Ray head once it is needed, for a module's flows."""
+    from mood.infra import prefect_server, remote
+
+    with prefect_server.prefect_api(), remote.session():
+        yield

@@ -1,19 +1,18 @@
 """Built-in datasets. Each entry turns a place to keep it into a folder that `datasets` can open."""
 
-import io
-import json
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from huggingface_hub import constants
-from PIL import Image
 
+from ood_models.data.decode import png
 from ood_models.data.downloads import Download
 from ood_models.errors import UserError
 from ood_models.progress import Progress
@@ -31,8 +30,18 @@ IMAGENET30 = {
     "tank": "n04389033", "toaster": "n04442312", "volcano": "n09472597",
 }  # fmt: skip
 
+SVHN = Download(
+    "http://ufldl.stanford.edu/housenumbers/test_32x32.mat",
+    "test_32x32.mat",
+    "md5:eb5a983be6a315427106f1b164d9cef3",
+)
+DROPBOX = "https://www.dropbox.com/s"
+FOR_IMAGENET = "http://pages.cs.wisc.edu/~huangrui/imagenet_ood_dataset"
 
-def _hub(repo: str, revision: str, config: str, **sha256: str) -> Callable[[Path, Progress], Path]:
+Fetch = Callable[[Path, Progress], Path]
+
+
+def _hub(repo: str, revision: str, config: str, **sha256: str) -> Fetch:
     def fetch(folder: Path, progress: Progress) -> Path:
         for split, checksum in sha256.items():
             name = f"{split}-00000-of-00001.parquet"
@@ -43,28 +52,37 @@ def _hub(repo: str, revision: str, config: str, **sha256: str) -> Callable[[Path
     return fetch
 
 
-def _digits(folder: Path, progress: Progress) -> Path:
-    """scikit-learn's 1,797 digits as PNGs. Every third is a test image."""
-    if all((folder / f"{split}.parquet").exists() for split in ("train", "test")):
-        return folder
-    from sklearn.datasets import load_digits
+def _archive(url: str, md5: str, inside: str) -> Fetch:
+    return partial(Download(url, Path(urlsplit(url).path).name, f"md5:{md5}").unpack, inside)
 
-    digits = load_digits()
-    images = []
-    for pixels in digits.images:
-        Image.fromarray((pixels * 255 / 16).round().astype("u1")).save(png := io.BytesIO(), "PNG")
-        images.append({"bytes": png.getvalue()})
-    about = {"info": {"features": {"label": {"names": list("0123456789")}}}}
-    table = pa.table(
-        {"image": images, "label": digits.target}, metadata={"huggingface": json.dumps(about)}
-    )
-    is_test = np.arange(len(table)) % 3 == 2
-    folder.mkdir(parents=True, exist_ok=True)
-    for split, rows in ("train", ~is_test), ("test", is_test):
-        partial_file = folder / f".{uuid.uuid4().hex}"
-        pq.write_table(table.filter(rows), partial_file)
-        partial_file.replace(folder / f"{split}.parquet")
+
+def _digits(folder: Path, progress: Progress) -> Path:
+    """scikit-learn's 1,797 digits. Every third is a test image."""
+    if not all((folder / f"{split}.parquet").exists() for split in ("train", "test")):
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        pixels = (digits.images * 255 / 16).round().astype("u1")
+        is_test = np.arange(len(pixels)) % 3 == 2
+        for split, rows in ("train", ~is_test), ("test", is_test):
+            _write(folder / f"{split}.parquet", pixels[rows], digits.target[rows])
     return folder
+
+
+def _svhn(folder: Path, progress: Progress) -> Path:
+    if not (folder / "test.parquet").exists():
+        from scipy.io import loadmat
+
+        arrays = loadmat(SVHN.fetch(folder, progress))
+        _write(folder / "test.parquet", np.moveaxis(arrays["X"], 3, 0), arrays["y"].ravel() % 10)
+    return folder
+
+
+def _write(path: Path, pixels: np.ndarray, labels: np.ndarray) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{uuid.uuid4().hex}")
+    pq.write_table(pa.table({"image": list(map(png, pixels)), "label": labels}), unfinished)
+    unfinished.replace(path)
 
 
 def _licensed(layout: str, folder: Path, progress: Progress) -> Path:
@@ -79,7 +97,7 @@ def _licensed(layout: str, folder: Path, progress: Progress) -> Path:
 @dataclass(frozen=True)
 class Entry:
     about: str
-    fetch: Callable[[Path, Progress], Path]
+    fetch: Fetch
 
 
 CATALOG = {
@@ -110,4 +128,83 @@ CATALOG = {
             _licensed, "one_class_train/ and one_class_test/, or ImageNet-1k's train/ and val/"
         ),
     ),
+    "imagenet": Entry(
+        "ImageNet-1k, from your own copy (--imagenet).",
+        partial(_licensed, "train/<class>/ and val/<class>/"),
+    ),
+    "svhn": Entry("OOD: 26,032 house numbers.", _svhn),
+    "textures": Entry(
+        "OOD: 5,640 textures (DTD).",
+        _archive(
+            "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/dtd-r1.0.1.tar.gz",
+            "fff73e5086ae6bdbea199a49dfb8a4c1",
+            "dtd/images",
+        ),
+    ),
+    "places365": Entry(
+        "OOD: 36,500 scenes.",
+        _archive(
+            "http://data.csail.mit.edu/places/places365/val_256.tar",
+            "e27b17d8d44f4af9a78502beb927f808",
+            "val_256",
+        ),
+    ),
+    "lsun-c": Entry(
+        "OOD: 10,000 cropped scenes.",
+        _archive(
+            f"{DROPBOX}/raw/fhtsw1m3qxlwj6h/LSUN.tar.gz",
+            "458a0a0ab8e5f1cb4516d7400568e460",
+            "LSUN/test",
+        ),
+    ),
+    "lsun-r": Entry(
+        "OOD: 10,000 resized scenes.",
+        _archive(
+            f"{DROPBOX}/raw/moqh2wh8696c3yl/LSUN_resize.tar.gz",
+            "278b7b31c8cb7e804a1465a8ce03a2dc",
+            "LSUN_resize/LSUN_resize",
+        ),
+    ),
+    "isun": Entry(
+        "OOD: 8,925 scenes.",
+        _archive(
+            f"{DROPBOX}/ssz7qxfqae0cca5/iSUN.tar.gz?dl=1",
+            "be77b0f2c26fda898afac5f99645ee70",
+            "iSUN/iSUN_patches",
+        ),
+    ),
+    "tiny-imagenet": Entry(
+        "OOD: 10,000 ImageNet photographs at 64 px.",
+        _archive(
+            "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+            "90528d7ca1a48142e341f4ef8d21d0de",
+            "tiny-imagenet-200/val/images",
+        ),
+    ),
+    "inaturalist": Entry(
+        "OOD: 10,000 plants that ImageNet lacks.",
+        _archive(
+            f"{FOR_IMAGENET}/iNaturalist.tar.gz",
+            "5be6ea8aa027d7b631916427b32cb335",
+            "iNaturalist/images",
+        ),
+    ),
+    "sun": Entry(
+        "OOD: 10,000 SUN scenes that ImageNet lacks.",
+        _archive(f"{FOR_IMAGENET}/SUN.tar.gz", "8469c3ada62211477954ec1be53b12d0", "SUN"),
+    ),
+    "places": Entry(
+        "OOD: 10,000 Places scenes that ImageNet lacks.",
+        _archive(
+            f"{FOR_IMAGENET}/Places.tar.gz", "b5cb5eba2754ae2a28beea8718db699a", "Places/images"
+        ),
+    ),
 }
+
+_FAR_FROM_CIFAR = ("textures", "svhn", "lsun-c", "lsun-r", "isun", "places365")
+SUITES = {
+    "cifar10": {"near": ("cifar100", "tiny-imagenet"), "far": _FAR_FROM_CIFAR},
+    "cifar100": {"near": ("cifar10", "tiny-imagenet"), "far": _FAR_FROM_CIFAR},
+    "imagenet": {"near": ("inaturalist",), "far": ("sun", "places", "textures")},
+}
+"""The DML paper's OOD sets for each ID set."""

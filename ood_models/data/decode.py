@@ -39,22 +39,32 @@ def decode(data: bytes, needed_side: int | None = None) -> np.ndarray:
         raise UnreadableImage(f"damaged image: {error}") from error
 
 
+def png(pixels: np.ndarray) -> bytes:
+    Image.fromarray(pixels).save(encoded := io.BytesIO(), "PNG")
+    return encoded.getvalue()
+
+
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":
-        image = _eight_bit(image)
+        image = Image.fromarray(
+            eight_bit(
+                np.asarray(image, "u2" if image.format == "PPM" and image.mode == "I" else None)
+            )
+        )
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey pixels down; Pillow's own conversion clips them to white."""
-    pixels = np.asarray(image, dtype=np.float32)
+def eight_bit(pixels: np.ndarray) -> np.ndarray:
+    """Scale deep pixels down; Pillow's own conversion clips them to white."""
+    if pixels.dtype == np.uint8:
+        return pixels
     low, high = pixels.min(), pixels.max()
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+    if pixels.dtype.kind == "u" and pixels.itemsize == 2:
         white = 65535
-    elif image.mode == "F" and low >= 0 and high <= 1:
+    elif pixels.dtype.kind in "fb" and low >= 0 and high <= 1:
         white = 1
     elif low >= 0 and high <= 65535 and np.array_equal(pixels, pixels.round()):
         white = 255 if high <= 255 else 65535
@@ -62,4 +72,4 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         raise UnreadableImage(
             f"pixel values from {low:g} to {high:g} have no known white level; scale them to 0..1"
         )
-    return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
+    return (pixels.astype(np.float32) * (255 / white)).round().astype(np.uint8)

@@ -1,8 +1,11 @@
 """Pinned, checksummed and atomic downloads."""
 
+import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import pooch
 
@@ -30,6 +33,21 @@ class Download:
                 f"Fetch it yourself ({self.checksum}) and save it as {folder / self.name}"
             ) from error
         return folder / self.name
+
+    def unpack(self, inside: str, folder: Path, progress: Progress = silent) -> Path:
+        """The archive's folder `inside`. It appears whole or not at all."""
+        unpacked = folder / "unpacked"
+        if not unpacked.is_dir():
+            archive = self.fetch(folder, progress)
+            safely: dict[str, Any] = {} if archive.suffix == ".zip" else {"filter": "data"}
+            with (
+                TemporaryDirectory(prefix=".", dir=folder) as partial,
+                progress(f"Unpacking {self.name}", None),
+            ):
+                shutil.unpack_archive(archive, Path(partial, "all"), **safely)
+                if not unpacked.is_dir():  # Another command may have been quicker.
+                    Path(partial, "all").rename(unpacked)
+        return unpacked / inside
 
 
 class _Bar:

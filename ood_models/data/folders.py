@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -79,9 +79,24 @@ def read_folders(root: Path, classes: Mapping[str, Path]) -> ImageSet:
     paths = [path for group in found for path in group]
     if not paths:
         raise UserError(f"{root} holds no images.")
+    ids = [text(path.relative_to(root.parent).as_posix()) for path in paths]
+    labels = np.repeat(np.arange(len(found)), [len(group) for group in found])
+    return file_set(paths, ids, labels, tuple(classes))
+
+
+def read_any_folder(root: Path) -> ImageSet:
+    """Class folders, or else one class of every image at any depth."""
+    if any(not path.is_dir() and _is_image(path) for path in entries(root)):
+        return read_folders(root, {text(root.name): root})
+    return read_class_folders(root)
+
+
+def file_set(
+    paths: Sequence[Path], ids: Sequence[str], labels: np.ndarray, classes: Sequence[str]
+) -> ImageSet:
     return ImageSet(
-        ids=np.array([text(p.relative_to(root.parent).as_posix()) for p in paths], dtype=object),
-        labels=np.repeat(np.arange(len(found)), [len(group) for group in found]),
+        ids=np.array(ids, dtype=object),
+        labels=labels,
         classes=tuple(classes),
         files=tuple(map(str, paths)),
         sources=np.arange(len(paths)),

@@ -1,7 +1,7 @@
 """A list of labelled images that streams their bytes from where they already are."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +16,7 @@ from ood_models.errors import UserError
 from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
 WHOLE_FILE = -1
+PACK = "bytes.safetensors"
 Encoded = bytes | UnreadableImage
 
 
@@ -40,14 +41,17 @@ class ImageSet:
     classes: tuple[str, ...]
     files: tuple[str, ...]  # the distinct source files
     sources: np.ndarray  # indices into `files`
-    rows: np.ndarray  # row within a Parquet file, or WHOLE_FILE
+    rows: np.ndarray  # row within a Parquet file, byte within a pack, or WHOLE_FILE
     known_digests: np.ndarray | None = None
+    store: str | None = None  # If set, `files` are the keys of packs in this store.
+    sizes: np.ndarray | None = None  # In a pack, each image's bytes; negative for an error's text.
+    known_groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def take(self, rows: np.ndarray) -> Self:
-        """The images at a boolean mask or at ascending indices."""
+        """The images at a boolean mask or at indices, which for Parquet must ascend."""
         return replace(
             self,
             ids=self.ids[rows],
@@ -55,6 +59,8 @@ class ImageSet:
             sources=self.sources[rows],
             rows=self.rows[rows],
             known_digests=None if self.known_digests is None else self.known_digests[rows],
+            sizes=None if self.sizes is None else self.sizes[rows],
+            known_groups=None if self.known_groups is None else self.known_groups[rows],
         )
 
     def counts(self) -> dict[str, int]:
@@ -74,6 +80,15 @@ class ImageSet:
     def only(self, classes: Sequence[str]) -> Self:
         return self.take(np.isin(self.labels, [self.classes.index(name) for name in classes]))
 
+    def without(self, digests: Collection[str]) -> Self:
+        return self.take(np.array([name not in digests for name in self.digests], dtype=bool))
+
+    def relabelled(self, classes: Sequence[str]) -> Self:
+        """The same images with labels that index `classes`, which must hold each one's class."""
+        index = {name: number for number, name in enumerate(classes)}
+        labels = np.array([index.get(name, -1) for name in self.classes], dtype=int)[self.labels]
+        return replace(self, labels=labels, classes=tuple(classes))
+
     def first_per_class(self, limit: int | None) -> Self:
         if limit is None:
             return self
@@ -85,12 +100,25 @@ class ImageSet:
         """Each image's bytes in order or, in its place, why they could not be read."""
         start = 0
         for source, run in groupby(self.sources.tolist()):
-            rows = self.rows[start : start + len(list(run))]
-            start += len(rows)
-            if rows[0] == WHOLE_FILE:
-                yield _file_bytes(self.files[source])
+            part = slice(start, start := start + len(list(run)))
+            rows, file = self.rows[part], self.files[source]
+            if self.store and self.sizes is not None:
+                yield from _packed(Artifact(self.store, file), rows, self.sizes[part])
+            elif rows[0] == WHOLE_FILE:
+                yield _file_bytes(file)
             else:
-                yield from _parquet_rows(self.files[source], rows)
+                yield from _parquet_rows(file, rows)
+
+    def verified(self) -> Iterator[Encoded]:
+        """Like `encoded`, making sure that each image is still the one that was listed."""
+        for name, expected, data in zip(self.ids, self.digests, self.encoded(), strict=True):
+            if digest(data) != expected:
+                raise UserError(f"{name} changed while it was in use. Run the command again.")
+            yield data
+
+    @property
+    def random_access(self) -> bool:
+        return self.store is not None or bool((self.rows == WHOLE_FILE).all())
 
     @property
     def digests(self) -> np.ndarray:
@@ -102,6 +130,25 @@ class ImageSet:
         return self.known_digests
 
     @property
+    def groups(self) -> np.ndarray:
+        """A name for each image, shared by those that a split must keep together."""
+        return self.digests if self.known_groups is None else self.known_groups
+
+    def grouped(self, names: Sequence[str]) -> Self:
+        """Images with the same name stay together, as do copies. An empty name joins nothing."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        labels = [
+            f"group {name}" if name else own for name, own in zip(names, self.digests, strict=True)
+        ]
+        nodes, ends = np.unique([*self.digests, *labels], return_inverse=True)
+        links = coo_array((np.ones(len(self)), tuple(ends.reshape(2, -1))), (len(nodes),) * 2)
+        parts = connected_components(links, directed=False)[1]
+        first = np.unique(parts, return_index=True)[1]
+        return replace(self, known_groups=nodes[first[parts[ends[: len(self)]]]].astype(object))
+
+    @property
     def fingerprint(self) -> str:
         """Names the images' content, order and classes, wherever they are stored."""
         return make_key(self.digests.tolist(), self.labels.tolist(), self.classes)
@@ -109,10 +156,12 @@ class ImageSet:
     def save(self, store: str) -> Artifact:
         """Store the list (not the images), so that tasks can pass it by reference."""
         place = self.ids.tolist(), self.files, self.sources.tolist(), self.rows.tolist()
-        artifact = Artifact(store, f"images/{make_key(self.fingerprint, place)}")
+        optional = {"size": self.sizes, "group": self.known_groups}
+        extras = {name: each.tolist() for name, each in optional.items() if each is not None}
+        artifact = Artifact(store, f"images/{make_key(self.fingerprint, place, extras)}")
         if not artifact.exists():
             columns = {"id": self.ids, "label": self.labels, "digest": self.digests}
-            table = pa.table(columns | {"source": self.sources, "row": self.rows})
+            table = pa.table(columns | {"source": self.sources, "row": self.rows} | extras)
             about = {"classes": self.classes, "files": self.files}
             artifact.write(
                 {"images.parquet": parquet_bytes(table), "about.json": json_bytes(about)}
@@ -126,7 +175,19 @@ class ImageSet:
             table[name].to_numpy() for name in ("id", "label", "source", "row", "digest")
         )
         classes, files = tuple(about["classes"]), tuple(about["files"])
-        return cls(ids, labels, classes, files, sources, rows, digests)
+        sizes, groups = (
+            table[name].to_numpy() if name in table.column_names else None
+            for name in ("size", "group")
+        )
+        store = None if sizes is None else artifact.store
+        return cls(ids, labels, classes, files, sources, rows, digests, store, sizes, groups)
+
+
+def _packed(pack: Artifact, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[Encoded]:
+    with pack.open(PACK) as file:
+        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+            data = file.read_at(abs(size), offset)
+            yield data if size >= 0 else UnreadableImage(data.decode())
 
 
 def _file_bytes(path: str) -> Encoded:

@@ -23,9 +23,19 @@ def read_schema(path: Path) -> pa.Schema:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error
 
 
-def read_parquet(root: Path, paths: Sequence[Path], label_column: str | None = None) -> ImageSet:
-    """List the files' rows, reading only their labels. Ids are `<path from root>#<row>`."""
-    parts = [_read_labels(path, label_column) for path in paths]
+def read_parquet(
+    root: Path, paths: Sequence[Path], label_column: str | None = None, labelled: bool = True
+) -> ImageSet:
+    """List the files' rows, reading only their labels. Ids are `<path from root>#<row>`.
+
+    Unless they must be `labelled`, files without usable labels are one class.
+    """
+    try:
+        parts = [_read_labels(path, label_column) for path in paths]
+    except UserError:
+        if labelled or not all(image_column(read_schema(path)) for path in paths):
+            raise
+        parts = [(np.zeros(pq.read_metadata(p).num_rows, int), [text(root.name)]) for p in paths]
     sizes = [len(labels) for labels, _ in parts]
     if not sum(sizes):
         raise UserError(f"{paths[0]} holds no images.")

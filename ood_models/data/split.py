@@ -1,16 +1,19 @@
 """Which in-distribution images fit the detector, and which calibrate it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from ood_models.calibration import images_needed
+from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
 from ood_models.store import checksum
 
 FOLDS = 10
 SMALLEST_HOLDOUT = 100
+FEWEST_TO_TRAIN = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +50,39 @@ def make_split(digests: np.ndarray, labels: np.ndarray, seed: int, tpr: float) -
             f"{len(distinct)} distinct readable images cannot calibrate a threshold that keeps "
             f"{tpr:g} of them; it takes {needed}. Add images or lower --tpr."
         )
-    shuffled = np.array([checksum(f"{seed}:{digest}".encode()) for digest in distinct])
     fold = np.empty(len(distinct), dtype=int)
-    fold[np.lexsort((shuffled, labels[first]))] = np.arange(1, len(distinct) + 1) % FOLDS
+    fold[_shuffled(distinct, labels[first], seed)] = np.arange(1, len(distinct) + 1) % FOLDS
     folds = [
         (np.flatnonzero(fold[copy_of] != k), np.sort(first[fold == k])) for k in np.unique(fold)
     ]
     if len(distinct) // FOLDS >= max(SMALLEST_HOLDOUT, needed):
         return Split(folds[0][0], folds[:1])
     return Split(np.arange(len(digests)), folds)
+
+
+def hold_out(
+    images: ImageSet, seed: int, tpr: float, seen: Collection[str] = ()
+) -> tuple[ImageSet, ImageSet]:
+    """Images to train on, and distinct ones to calibrate on, of which none is in `seen`.
+
+    A trained network cannot be cross-fitted, so a small set gives up more than a tenth.
+    """
+    distinct, first = np.unique(images.digests, return_index=True)
+    order = _shuffled(distinct, images.labels[first], seed)
+    unseen = first[[row for row in order if distinct[row] not in seen]]
+    needed = images_needed(tpr)
+    if len(unseen) < needed or len(distinct) < needed + FEWEST_TO_TRAIN:
+        raise UserError(
+            f"Calibrating at --tpr {tpr:g} takes {needed} images that the network is never trained "
+            f"on, besides those that it is. There are {len(distinct)} distinct images, "
+            f"{len(unseen)} of them new to it. Add images or lower --tpr."
+        )
+    count = min(max(len(distinct) // FOLDS, needed), len(unseen))
+    held_out = images.take(np.sort(unseen[np.arange(1, count + 1) * len(unseen) // count - 1]))
+    return images.without(set(held_out.digests)), held_out
+
+
+def _shuffled(digests: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """Row numbers, class by class, so that evenly spaced ones are a stratified sample."""
+    keys = np.array([checksum(f"{seed}:{digest}".encode()) for digest in digests])
+    return np.lexsort((keys, labels))

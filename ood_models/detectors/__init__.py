@@ -1,33 +1,61 @@
 """Detectors by name. A new one is a file in this folder and a line in DETECTORS."""
 
-import tomllib
-from dataclasses import fields
-
+from ood_models.detectors import decoupled, logits, mahalanobis, shaping
 from ood_models.detectors.base import Detector
 from ood_models.detectors.knn import KNN
-from ood_models.detectors.mahalanobis import Mahalanobis
+from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError, unknown
+from ood_models.specs import code_file, load_object, read_options
 
 DETECTORS: dict[str, type[Detector]] = {
-    "mahalanobis": Mahalanobis,
+    "mahalanobis": mahalanobis.Mahalanobis,
+    "class-mahalanobis": mahalanobis.ClassMahalanobis,
+    "relative-mahalanobis": mahalanobis.RelativeMahalanobis,
     "knn": KNN,
+    "msp": logits.MSP,
+    "odin": logits.ODIN,
+    "energy": logits.Energy,
+    "max-logit": logits.MaxLogit,
+    "max-avg-logit": logits.MaxAvgLogit,
+    "grad-norm": logits.GradNorm,
+    "react": shaping.ReAct,
+    "ash": shaping.ASH,
+    "scale": shaping.SCALE,
+    "vim": ViM,
+    "max-cosine": decoupled.MaxCosine,
+    "max-norm": decoupled.MaxNorm,
+    "dml": decoupled.DML,
+    "mcf": decoupled.MCF,
+    "mnc": decoupled.MNC,
+    "dml-plus": decoupled.DMLPlus,
 }
 
 
 def make_detector(spec: str) -> Detector:
-    """An unfitted detector from `name` or `name:option=value,…`, such as `knn:k=20`."""
-    name, _, listed = spec.partition(":")
-    if name not in DETECTORS:
-        raise unknown("detector", name, DETECTORS)
-    try:
-        options = tomllib.loads(listed.replace(",", "\n"))
-    except tomllib.TOMLDecodeError:
-        raise UserError(f"Cannot read the options in {spec!r}. Write them like knn:k=20.") from None
-    types = {field.name: field.type for field in fields(DETECTORS[name])}
-    for option, value in options.items():
-        if option not in types:
-            raise unknown(f"option of {name}:", option, types)
-        stand_ins = (value, float(value)) if type(value) is int else (value,)
-        if not any(isinstance(each, types[option]) for each in stand_ins):  # type: ignore[arg-type]
-            raise UserError(f"{value!r} is the wrong kind of value for {option} in {spec!r}.")
-    return DETECTORS[name](**options)
+    """An unfitted detector from `name` or `file.py:Class`, then any `:option=value,…`."""
+    if file := code_file(spec):
+        name, _, listed = spec.partition(".py:")[2].partition(":")
+        kind = load_object(f"{file}:{name}")
+        if not (isinstance(kind, type) and issubclass(kind, Detector)) or kind.__abstractmethods__:
+            raise UserError(
+                f"{name} in {file} must subclass ood_models.detectors.Detector and define _score."
+            )
+    else:
+        name, _, listed = spec.partition(":")
+        if name not in DETECTORS:
+            raise unknown("detector", name, DETECTORS)
+        kind = DETECTORS[name]
+    return kind(**read_options(spec, listed, kind))
+
+
+def check_needs(spec: str, head: bool = False, second: bool = False) -> Detector:
+    """The detector, if a job with or without a head and a second network can feed it."""
+    detector = make_detector(spec)
+    if "second" in detector.needs and not second:
+        raise UserError(f"{spec} needs two networks. Use `mood benchmark --method dml-plus`.")
+    if "head" in detector.needs and not head:
+        raise UserError(
+            f"{spec} needs a classifier of these classes, and this job has none. Let "
+            "`mood benchmark` train one, or pass yours with --checkpoint and --arch."
+        )
+    return detector

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -13,18 +13,14 @@ from ood_models.features import Features
 from ood_models.store import Artifact, json_bytes
 
 State = dict[str, np.ndarray]
-CHUNK_ROWS = 2048
-
-
-def unit(embeddings: np.ndarray) -> np.ndarray:
-    """Rows scaled to length 1, in float64. An all-zero row stays zero."""
-    rows = embeddings.astype(np.float64)
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+Need = Literal["head", "second", "noise"]
 
 
 @dataclass
 class Detector(ABC):
-    """Subclasses declare their options as dataclass fields and write `_fit` and `_score`."""
+    """Subclasses declare their options as dataclass fields and write `_score` and any `_fit`."""
+
+    needs: ClassVar[tuple[Need, ...]] = ()
 
     def __post_init__(self) -> None:
         self.state: State = {}
@@ -34,13 +30,18 @@ class Detector(ABC):
     def fewest_images(self) -> int:
         return 2
 
-    @abstractmethod
+    @property
+    def perturbation(self) -> tuple[float, float] | None:
+        """If set, the features must be those of images moved by ODIN's step."""
+        return None
+
     def _fit(self, features: Features) -> State:
-        """All that `_score` will need."""
+        """The arrays that `_score` will find in `self.state`."""
+        return {}
 
     @abstractmethod
     def _score(self, features: Features) -> np.ndarray:
-        """Scores for at most CHUNK_ROWS rows, each independent of the others."""
+        """Scores for one chunk of rows, each independent of the others."""
 
     def fit(self, features: Features) -> Self:
         if len(features) < self.fewest_images:
@@ -55,15 +56,14 @@ class Detector(ABC):
         """(N,) float64 scores."""
         if self.fitted_on is None:
             raise UserError(f"{self} has not been fitted.")
-        scores = np.empty(len(features))
         if len(features) and (features.network, features.embeddings.shape[1]) != self.fitted_on:
             raise UserError(
                 f"{self} was fitted on another network's features: {self.fitted_on}, not "
                 f"{(features.network, features.embeddings.shape[1])}."
             )
-        for start in range(0, len(features), CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
-            scores[rows] = self._score(features.take(rows))
+        scores = np.concatenate([np.empty(0), *map(self._score, features.chunks())], axis=None)
+        if len(scores) != len(features) or not np.isfinite(scores).all():
+            raise UserError(f"{self} must give one finite score for each image.")
         return scores
 
     def save(self, artifact: Artifact) -> None:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.detectors.base import Detector, State, unit
+from ood_models.detectors.base import Detector, State
 from ood_models.errors import UserError
-from ood_models.features import Features
+from ood_models.features import Features, unit
 
 BANK_CHUNK = 8192
 
@@ -31,7 +31,9 @@ class KNN(Detector):
         return self.k
 
     def _fit(self, features: Features) -> State:
-        return {"bank": unit(features.embeddings).astype(np.float32)}
+        return {
+            "bank": np.vstack([unit(c.embeddings).astype(np.float32) for c in features.chunks()])
+        }
 
     def _score(self, features: Features) -> np.ndarray:
         queries, bank = unit(features.embeddings).astype(np.float32), self.state["bank"]

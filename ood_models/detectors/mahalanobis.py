@@ -1,13 +1,13 @@
-"""MOOD's detector: the distance from one Gaussian."""
+"""MOOD's detector, the distance from one Gaussian, and its two forms for several classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ood_models.detectors.base import Detector, State, unit
-from ood_models.detectors.gaussian import whitening
+from ood_models.detectors.base import Detector, State
+from ood_models.detectors.gaussian import Gaussians
 from ood_models.errors import UserError
-from ood_models.features import Features
+from ood_models.features import Features, unit
 
 
 @dataclass
@@ -31,10 +31,72 @@ class Mahalanobis(Detector):
         return unit(features.embeddings) if self.normalise else features.embeddings.astype(float)
 
     def _fit(self, features: Features) -> State:
-        rows = self._rows(features)
-        mean = rows.mean(axis=0)
-        return {"mean": mean, "whitening": whitening(rows - mean, self.shrinkage)}
+        one = Gaussians.of(replace(features, labels=np.zeros(len(features), int)), self._rows)
+        return {"mean": one.means[0], "whitening": one.whitening(self.shrinkage)}
+
+    def _whitened(self, features: Features) -> np.ndarray:
+        return (self._rows(features) - self.state["mean"]) @ self.state["whitening"]
 
     def _score(self, features: Features) -> np.ndarray:
-        whitened = (self._rows(features) - self.state["mean"]) @ self.state["whitening"]
-        return np.square(whitened).sum(axis=1)
+        return _squared(self._whitened(features))
+
+
+@dataclass
+class ClassMahalanobis(Mahalanobis):
+    """Distance from the nearest class mean, under a covariance that the classes share.
+
+    min_k (h − μ_k)·Σ⁻¹·(h − μ_k)ᵀ (Lee et al. 2018), without their input perturbation.
+    """
+
+    def _fit(self, features: Features) -> State:
+        classes = Gaussians.of(features, self._rows)
+        whitening, mean = classes.whitening(self.shrinkage), _shares(features) @ classes.means
+        centres = (classes.means - mean) @ whitening
+        return {"mean": mean, "whitening": whitening, "centres": centres, "labels": classes.labels}
+
+    def _to_centres(self, whitened: np.ndarray) -> np.ndarray:
+        """(N, K) of ‖x − c‖² − ‖x‖², so that no N × K × d array is made."""
+        centres = self.state["centres"]
+        distances = whitened @ centres.T
+        distances *= -2
+        distances += _squared(centres)
+        return distances
+
+    def _score(self, features: Features) -> np.ndarray:
+        whitened = self._whitened(features)
+        return self._to_centres(whitened).min(axis=1) + _squared(whitened)
+
+    def nearest_class(self, features: Features) -> np.ndarray:
+        nearest = [self._to_centres(self._whitened(c)).argmin(axis=1) for c in features.chunks()]
+        return self.state["labels"][np.concatenate(nearest)]
+
+
+@dataclass
+class RelativeMahalanobis(ClassMahalanobis):
+    """The distance from the nearest class, less the distance from one Gaussian over them all.
+
+    Ren et al. 2021. That Gaussian's covariance is the shrunk Σ plus the class means' own, so
+    directions that do not tell the classes apart cancel exactly. Shrinking the two separately
+    leaves a difference that swamps the score.
+    """
+
+    def _fit(self, features: Features) -> State:
+        if len(shares := _shares(features)) < 2:
+            raise UserError("relative-mahalanobis needs two classes or more. Use mahalanobis.")
+        state = super()._fit(features)
+        # Once whitened, its covariance is I + V·s²·Vᵀ, whose inverse is I − V·s²/(1 + s²)·Vᵀ.
+        weighted = np.sqrt(shares)[:, None] * state["centres"]
+        _, spread, directions = np.linalg.svd(weighted, full_matrices=False)
+        return state | {"between": directions.T * spread / np.hypot(1, spread)}
+
+    def _score(self, features: Features) -> np.ndarray:
+        whitened = self._whitened(features)
+        return self._to_centres(whitened).min(axis=1) + _squared(whitened @ self.state["between"])
+
+
+def _squared(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("nd,nd->n", rows, rows)
+
+
+def _shares(features: Features) -> np.ndarray:
+    return np.unique(features.labels, return_counts=True)[1] / len(features)

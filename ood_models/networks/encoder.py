@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import islice
@@ -10,9 +10,11 @@ from itertools import islice
 import numpy as np
 import torch
 
-from ood_models.data.decode import UnreadableImage, decode
+from ood_models.data.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
 from ood_models.errors import UserError
+from ood_models.networks.architectures import unfuse_attention
+from ood_models.networks.head import HeadLayer
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
 
@@ -39,10 +41,11 @@ class Encoder:
         self.model = network.build().to(runtime.device).to(memory_format=torch.channels_last)
         if self.on_cpu and runtime.precision != "float32":
             self.model.to(runtime.dtype)
-            for module in self.model.modules():
-                if hasattr(module, "fused_attn"):
-                    # PyTorch's fused CPU kernel takes twice as long as two 16-bit matmuls.
-                    module.fused_attn = False
+            unfuse_attention(self.model)
+        self.model.requires_grad_(False)
+        self.perturbation = network.perturbation
+        if self.perturbation and (head := network.head()):
+            self.head = HeadLayer(head).to(runtime.device)
 
     def embed(self, images: Iterable[Encoded]) -> Generator[Embedding, None, None]:
         """For each image in order, its (d,) float32 embedding or why it has none."""
@@ -61,30 +64,30 @@ class Encoder:
             torch.set_num_threads(cores)
 
     def _embed_batch(self, batch: list[Encoded]) -> list[Embedding]:
-        failures: dict[int, UnreadableImage] = {}
-
-        def decoded() -> Iterator[np.ndarray]:
-            for position, image in enumerate(batch):
-                try:
-                    if isinstance(image, UnreadableImage):
-                        raise image
-                    yield decode(image, self.preprocessing.scaled_side)
-                except UnreadableImage as reason:
-                    failures[position] = UnreadableImage(str(reason))
-                    yield np.zeros((1, 1, 3), np.uint8)  # Holds the place; its output is dropped.
-
-        embeddings = self._forward(self.preprocessing.resize(decoded()))
-        return [failures.get(position, row) for position, row in enumerate(embeddings)]
-
-    def _forward(self, pixels: torch.Tensor) -> np.ndarray:
-        with self._turn, torch.inference_mode():
-            inputs = self.preprocessing.normalise(pixels.to(self.runtime.device))
-            with nullcontext() if self.on_cpu else self.runtime.autocast():
-                outputs = self.model(inputs.to(self.runtime.dtype))
-            embeddings = outputs.float().cpu().numpy()
+        pixels, failures = self.preprocessing.read(batch)
+        with self._turn:
+            pixels = self.preprocessing.centre(pixels).to(self.runtime.device)
+            inputs = self.preprocessing.normalise(pixels)
+            if self.perturbation:
+                inputs = self._perturbed(inputs, *self.perturbation)
+            with torch.inference_mode():
+                embeddings = self._forward(inputs).float().cpu().numpy()
         if not np.isfinite(embeddings).all():
             raise UserError(
                 f"The backbone gave non-finite features in {self.runtime.precision}. "
                 "Check its weights, or pass --precision float32."
             )
-        return embeddings
+        return [failures.get(position, row) for position, row in enumerate(embeddings)]
+
+    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        with nullcontext() if self.on_cpu else self.runtime.autocast():
+            return self.model(inputs.to(self.runtime.dtype))
+
+    def _perturbed(self, inputs: torch.Tensor, epsilon: float, temperature: float) -> torch.Tensor:
+        """ODIN's step: every pixel moves by `epsilon` so as to raise the top class's softmax."""
+        logits = self.head(self._forward(inputs.requires_grad_()))
+        # Times the temperature, so that a 16-bit gradient does not round to zero.
+        confidence = temperature * (logits / temperature).log_softmax(1).amax(1).sum()
+        (gradient,) = torch.autograd.grad(confidence, inputs)
+        std = inputs.new_tensor(self.preprocessing.std).view(-1, 1, 1)
+        return inputs.detach() + epsilon * gradient.sign() / std

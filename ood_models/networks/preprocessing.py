@@ -1,6 +1,6 @@
 """How decoded images become a network's input."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -9,12 +9,18 @@ import torch
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
+from ood_models.data.decode import UnreadableImage, decode
+from ood_models.data.imageset import Encoded
+
+CIFAR_SIZED = 64
+
 
 @dataclass(frozen=True)
 class Preprocessing:
     """By default the whole image is scaled to `size` × `size`, so that no part of it is lost.
 
-    With `crop`, the paper's way: the short side goes to 256/224 of `size`, then a centre crop.
+    With `crop`, the papers' way: the short side goes to 256/224 of `size`, or just to `size` for
+    a CIFAR-sized network, then a centre crop.
     """
 
     size: int
@@ -25,24 +31,48 @@ class Preprocessing:
 
     @property
     def scaled_side(self) -> int:
-        return round(self.size * 256 / 224) if self.crop else self.size
+        return round(self.size * 256 / 224) if self.crop and self.size > CIFAR_SIZED else self.size
 
-    def resize(self, images: Iterable[np.ndarray]) -> torch.Tensor:
-        """(height, width, 3) uint8 arrays of any sizes to one (N, 3, size, size) uint8 batch."""
+    def read(
+        self, images: Iterable[Encoded], side: int | None = None
+    ) -> tuple[torch.Tensor, dict[int, UnreadableImage]]:
+        """`squares` of encoded images. An unreadable one is black, and listed by its position."""
+        failures: dict[int, UnreadableImage] = {}
+
+        def decoded() -> Iterator[np.ndarray]:
+            for position, image in enumerate(images):
+                try:
+                    if isinstance(image, UnreadableImage):
+                        raise image
+                    yield decode(image, self.scaled_side)
+                except UnreadableImage as reason:
+                    failures[position] = UnreadableImage(str(reason))
+                    yield np.zeros((1, 1, 3), np.uint8)
+
+        return self.squares(decoded(), side or self.scaled_side), failures
+
+    def squares(self, images: Iterable[np.ndarray], side: int) -> torch.Tensor:
+        """(height, width, 3) uint8 arrays of any sizes to one (N, 3, side, side) uint8 batch."""
         held = []
         for array in images:
             image = torch.from_numpy(array).permute(2, 0, 1)
             if self.crop:
                 image = transforms.center_crop(image, [min(array.shape[:2])])
             # A large image shrinks at once, to bound memory. Small ones are scaled together.
-            held.append(self._scale(image) if image[0].numel() > self.scaled_side**2 else image)
-        runs = [self._scale(torch.stack(list(run))) for _, run in groupby(held, torch.Tensor.size)]
-        return transforms.center_crop(torch.cat(runs), [self.size])
+            held.append(self.scale(image, side) if image[0].numel() > side**2 else image)
+        runs = [torch.stack(list(run)) for _, run in groupby(held, torch.Tensor.size)]
+        return torch.cat([self.scale(run, side) for run in runs])
+
+    def scale(self, images: torch.Tensor, side: int) -> torch.Tensor:
+        return transforms.resize(images, [side, side], InterpolationMode(self.interpolation))
+
+    def centre(self, batch: torch.Tensor) -> torch.Tensor:
+        return transforms.center_crop(batch, [self.size])
 
     def normalise(self, batch: torch.Tensor) -> torch.Tensor:
         """Pixels from 0 to 255 to float32 with the weights' own mean and deviation."""
-        return transforms.normalize(batch.float() / 255, self.mean, self.std, inplace=True)
-
-    def _scale(self, images: torch.Tensor) -> torch.Tensor:
-        side = self.scaled_side
-        return transforms.resize(images, [side, side], InterpolationMode(self.interpolation))
+        mean, std = (
+            torch.tensor(each).to(batch.device, non_blocking=True).view(-1, 1, 1)
+            for each in (self.mean, self.std)
+        )
+        return (batch / 255).sub_(mean).div_(std)

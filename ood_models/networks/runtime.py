@@ -1,6 +1,7 @@
 """Where a network runs, and in which arithmetic."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
@@ -18,6 +19,37 @@ class Runtime:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a job may use: this machine, or a cluster's workers."""
+
+    runtime: Runtime
+    cpus: int
+    gpus: int
+    local: bool = True
+
+    @classmethod
+    def here(cls, device: str = "auto", precision: str = "auto") -> Self:
+        runtime = choose_runtime(device, precision)
+        gpus = torch.cuda.device_count() if runtime.device == "cuda" else 0
+        return cls(runtime, torch.get_num_threads(), gpus)
+
+    @property
+    def devices(self) -> int:
+        return {"cuda": self.gpus, "mps": 1}.get(self.runtime.device, self.cpus)
+
+    def workers(self, wanted: int | None) -> int:
+        """For training one network. Ray would wait for ever for more than this machine has."""
+        if wanted is None:
+            return max(self.gpus, 1) if self.local else 1
+        if self.local and wanted > self.devices:
+            kind = "cores" if self.runtime.device == "cpu" else "GPUs"
+            raise UserError(
+                f"--workers {wanted} needs as many {kind}, and this machine has {self.devices}."
+            )
+        return wanted
 
 
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:

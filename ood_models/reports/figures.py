@@ -1,7 +1,7 @@
 """Figures as PNG bytes."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,25 @@ def auroc_matrix(
                 x, y, f"{percent[y, x]:.1f}", ha="center", va="center", size=8, c=colour
             )
             cell.set_in_layout(False)
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
-    return png.getvalue()
+    return _png(figure)
 
 
 def _short(names: Sequence[str]) -> list[str]:
     return [name if len(name) <= 30 else name[:29] + "…" for name in names]
+
+
+def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
+    """The DML supplement's Figure 1: each half of DML against the collapse that should help it."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    pairs = ("wfc", "max-norm"), ("cfc", "max-cosine")
+    for axes, (measure, detector) in zip(figure.subplots(1, 2), pairs, strict=True):
+        for name, point in points.items():
+            axes.scatter(point[measure], 100 * point[detector], label=name)
+        axes.set(xlabel=measure.upper(), ylabel=f"Mean AUROC of {detector} (%)")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+    return png.getvalue()

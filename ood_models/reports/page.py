@@ -10,7 +10,6 @@ from ood_models.reports.tables import LEGEND, Table
 
 
 def render_page(
-    headline: str,
     summary: Mapping[str, Any],
     tables: Sequence[Table],
     figures: Mapping[str, bytes],
@@ -18,6 +17,6 @@ def render_page(
     pages = Environment(loader=PackageLoader("ood_models.reports", "."), autoescape=True)
     encoded = {caption: b64encode(png).decode() for caption, png in figures.items()}
     page = pages.get_template("page.html").render(
-        headline=headline, summary=summary, tables=tables, figures=encoded, legend=LEGEND
+        headline=summary["headline"], summary=summary, tables=tables, figures=encoded, legend=LEGEND
     )
     return page.encode()

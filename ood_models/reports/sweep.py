@@ -1,17 +1,40 @@
 """A sweep's summary, and the tables and files made from it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
+import pyarrow as pa
+
+from ood_models.detectors import make_detector
 from ood_models.evaluation import Measured, over_seeds
 from ood_models.reports.figures import auroc_matrix
 from ood_models.reports.page import render_page
+from ood_models.reports.records import ClassScores, Summary
 from ood_models.reports.tables import HEADINGS, Table, csv_bytes, metric_table, percent
 
-Summary = dict[str, Any]
+BRIEF = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
 
 
-def summarise_detector(detector: str, classes: Mapping[str, Sequence[Measured]]) -> Summary:
+def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
+    detectors = []
+    for detector in results[0].by_detector:
+        classes: dict[str, list[Measured]] = {}
+        for result in results:
+            measured = result.by_detector[detector].measured()[result.name]
+            classes.setdefault(result.name, []).append(measured)
+        detectors.append(_summarise_detector(detector, classes))
+    mean, count = detectors[0]["mean"], len(detectors[0]["classes"])
+    return {
+        "mean_auroc": mean["auroc"],
+        "classes": detectors[0]["classes"],
+        "headline": f"{about['dataset']}: mean one-class AUROC {percent(mean, 'auroc')}% "
+        f"over {count} class{'es' if count > 1 else ''}",
+        "detectors": detectors,
+        **about,
+        "notes": about["notes"] + _pseudo_inverse_note(results[0]),
+    }
+
+
+def _summarise_detector(detector: str, classes: Mapping[str, Sequence[Measured]]) -> Summary:
     """`classes` holds each class's measurements, one for each seed."""
     each_seed = [Measured.mean(runs) for runs in zip(*classes.values(), strict=True)]
     return {
@@ -24,31 +47,41 @@ def summarise_detector(detector: str, classes: Mapping[str, Sequence[Measured]])
     }
 
 
-def headline(summary: Summary) -> str:
-    mean, count = summary["detectors"][0]["mean"], len(summary["classes"])
-    return (
-        f"{summary['dataset']}: mean one-class AUROC {percent(mean, 'auroc')}% "
-        f"over {count} class{'es' if count > 1 else ''}"
+def _pseudo_inverse_note(result: ClassScores) -> list[str]:
+    if all(getattr(make_detector(spec), "shrinkage", None) != 0 for spec in result.by_detector):
+        return []
+    count, width = result.first.fitting.data()[0].embeddings.shape
+    note = (
+        f"With {count} images for {width} dimensions, the paper's pseudo-inverse ignores most "
+        "directions and can do worse than chance. --detector mahalanobis has no such limit."
     )
+    return [note] if count <= width else []
 
 
-def tables(summary: Summary, keys: Sequence[str] = tuple(HEADINGS)) -> list[Table]:
+def tables(summary: Summary, brief: bool = False) -> list[Table]:
     return [
         metric_table(
             result["detector"],
             "Normal class",
             [*((row["name"], row) for row in result["classes"]), ("Mean", result["mean"])],
-            keys,
+            BRIEF if brief else tuple(HEADINGS),
             totals=1,
         )
         for result in summary["detectors"]
     ]
 
 
-def files(summary: Summary) -> dict[str, bytes]:
+def score_tables(results: Sequence[ClassScores]) -> Iterator[pa.Table]:
+    for result in results:
+        for detector, scored in result.by_detector.items():
+            constants = {"detector": detector, "seed": result.seed, "normal_class": result.name}
+            yield scored.with_errors(scored.table(), constants).drop_columns("set")
+
+
+def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     """The report page, results.csv, and the first detector's matrix as CSV and as a figure."""
     keys = list(summary["detectors"][0]["mean"])
-    results = [
+    rows = [
         [result["detector"], row["name"], *(row[key] for key in keys)]
         for result in summary["detectors"]
         for row in result["classes"]
@@ -61,9 +94,9 @@ def files(summary: Summary) -> dict[str, bytes]:
     figure = auroc_matrix(title, names, columns, matrix)
     return {
         "report.html": render_page(
-            headline(summary), summary, tables(summary), {"AUROC of each pair of classes": figure}
+            summary, tables(summary), {"AUROC of each pair of classes": figure}
         ),
-        "results.csv": csv_bytes([["detector", "class", *keys], *results]),
+        "results.csv": csv_bytes([["detector", "class", *keys], *rows]),
         "auroc_matrix.csv": csv_bytes(
             [["class", *columns], *([name, *row] for name, row in zip(names, matrix, strict=True))]
         ),

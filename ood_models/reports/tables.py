@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     totals: int = 0  # how many of the last rows are means
+    labels: int = 1  # how many of the first columns are names, not figures
 
 
 def percent(figures: Mapping[str, Any], key: str) -> str:
@@ -47,6 +49,23 @@ def metric_table(
 ) -> Table:
     cells = [[name, *(percent(figures, key) for key in keys)] for name, figures in rows]
     return Table(title, [first, *(HEADINGS[key] for key in keys)], cells, totals)
+
+
+def markdown(tables: Iterable[Table], headline: str) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(map(_plain, cells)) + " |"
+
+    lines = [f"**{_plain(headline)}**"]
+    for table in tables:
+        rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|"
+        lines += ["", f"### {_plain(table.title)}", "", line(table.header), rule]
+        lines += map(line, table.rows)
+    return "\n".join(lines) + "\n"
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|&$~#!]", r"\\\g<0>", " ".join(text.split()))
 
 
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:

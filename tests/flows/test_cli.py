@@ -41,7 +41,7 @@ def test_list_shows_the_choices():
 )
 def test_a_list_flag_takes_several_values(monkeypatch, words, classes):
     calls = []
-    monkeypatch.setattr("mood.flows.commands.sweep", lambda given, as_json: calls.append(given))
+    monkeypatch.setattr("mood.flows.commands.run", lambda name, given, as_json: calls.append(given))
     CliRunner().invoke(app, ["sweep", *words.split()])
     assert [(call["dataset"], call["classes"]) for call in calls] == [("data", classes)]
 

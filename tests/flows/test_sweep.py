@@ -8,7 +8,6 @@ import pytest
 import running
 from mood.flows.sweep import one_class_sweep
 from mood.infra import workspace
-from mood.infra.prefect_server import prefect_api
 from ood_models.errors import PartialFailure
 from samples import class_folders
 
@@ -25,13 +24,8 @@ def test_a_bare_call_needs_no_set_up_and_one_set_of_images_gives_chance(tmp_path
     assert "PREFECT_API_URL" not in os.environ
 
 
+@pytest.mark.usefixtures("services")
 class TestOnOneServer:
-    @pytest.fixture(scope="class", autouse=True)
-    @classmethod
-    def server(cls):
-        with prefect_api():
-            yield
-
     def test_a_failed_class_is_named_and_the_others_are_kept(self, tmp_path, backbone):
         data = class_folders(tmp_path)
         for number in range(10):

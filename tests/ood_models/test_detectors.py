@@ -1,6 +1,7 @@
 """One contract for every registered detector, then each against independent maths."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,18 +11,28 @@ from sklearn.covariance import EmpiricalCovariance, LedoitWolf, ShrunkCovariance
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from ood_models.detectors import DETECTORS, make_detector
+from ood_models.detectors import DETECTORS, check_needs, make_detector
 from ood_models.errors import UserError
+from ood_models.features import Head
 from ood_models.metrics import auroc
 from ood_models.store import Artifact
 from samples import features
 
 
+def classified(rows, labels=None):
+    """Features with all that any detector needs. The head reads the first three axes."""
+    width = np.shape(rows)[1]
+    plain = replace(features(rows, labels), head=Head(np.eye(3, width), np.zeros(3)))
+    noise = np.random.default_rng(0).uniform(0, 1, (30, width))
+    return replace(plain, second=plain, noise=replace(features(noise), head=plain.head))
+
+
 def clusters(count, seed, first=0):
-    """Three classes, along the axes from `first`."""
+    """Three classes, along the axes from `first`; fainter if those are not the head's."""
     labels = np.arange(count) % 3
-    noise = np.random.default_rng(seed).normal(0, 0.3, (count, 16))
-    return features(5 * np.eye(16)[first + labels] + noise, labels)
+    noise = np.abs(np.random.default_rng(seed).normal(0, 0.2, (count, 16)))
+    noise[:, :3] /= 4
+    return classified((3 if first else 5) * np.eye(16)[first + labels] + noise, labels)
 
 
 @pytest.fixture(params=DETECTORS)
@@ -59,7 +70,8 @@ def test_misuse_is_refused(detector):
 
 @pytest.mark.parametrize("rows", [np.ones((20, 8)), np.zeros((20, 8)), np.eye(20, 8)])
 def test_degenerate_data_gives_finite_scores(detector, rows):
-    scores = detector.fit(features(rows)).score(features([np.zeros(8), np.ones(8), np.arange(8)]))
+    detector.fit(classified(rows, np.arange(20) % 2))
+    scores = detector.score(classified([np.zeros(8), np.ones(8), np.arange(8)]))
     assert np.isfinite(scores).all()
 
 
@@ -134,3 +146,84 @@ def test_more_neighbours_than_images_is_a_clear_error():
 def test_a_wrong_name_or_option_says_how_to_fix_it(spec, message):
     with pytest.raises(UserError, match=message):
         make_detector(spec)
+
+
+@given(st.integers(2, 6), st.integers(0, 99))
+def test_the_class_forms_follow_their_definitions(classes, seed):
+    random = np.random.default_rng(seed)
+    labels = np.concatenate([np.arange(classes), random.integers(classes, size=40)]) * 3
+    train = features(random.normal(size=(len(labels), 9)) + np.sin(labels)[:, None], labels)
+    test = features(random.normal(size=(7, 9)))
+    rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
+    means = {k: rows[labels == k].mean(axis=0) for k in set(labels)}
+    own = np.array([means[k] for k in labels])
+    within = LedoitWolf(assume_centered=True).fit(rows - own)
+    nearest = np.min([within.mahalanobis(queries - mean) for mean in means.values()], axis=0)
+    total, centred = within.covariance_ + np.cov(own.T, bias=True), queries - rows.mean(axis=0)
+    background = np.einsum("nd,de,ne->n", centred, np.linalg.inv(total), centred)
+    for spec, expected in ("class", nearest), ("relative", nearest - background):
+        scores = make_detector(f"{spec}-mahalanobis").fit(train).score(test)
+        np.testing.assert_allclose(scores, expected, atol=1e-6)
+
+
+def test_a_thousand_classes_need_no_array_of_every_difference():
+    random = np.random.default_rng(0)
+    train = features(random.normal(size=(5000, 64)), np.arange(5000) % 1000)
+    tracemalloc.start()
+    scores = make_detector("class-mahalanobis").fit(train).score(train)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(scores) == 5000
+    assert peak < 5000 * 1000 * 8
+
+
+def test_the_dml_family_by_hand():
+    head = Head(np.array([[2.0, 0], [0, 1]]), np.array([0.0, 1]))
+
+    def pair(first, second):
+        return replace(features(first), head=head, second=replace(features(second), head=head))
+
+    # Held out: cosines 1 and 0.8, second norms 1 and 3. The training rows must not be used.
+    held_out = pair([[1, 0], [3, 4]], [[1, 0], [0, 3]])
+    train = replace(pair([[9, 9]] * 2, [[9, 9]] * 2), held_out=held_out)
+    test = pair([[12, 5]], [[6, 8]])
+    for spec, expected in {
+        "max-cosine": 12 / 13,
+        "mcf": 12 / 13,
+        "max-norm": 13,
+        "mnc": 10,
+        "dml-plus": 12 / 13 / 0.9 + 10 / 2,
+        "max-avg-logit": (24 + 12) / 2,
+    }.items():
+        assert make_detector(spec).fit(train).score(test) == pytest.approx([-expected]), spec
+
+
+def test_dml_takes_the_middle_of_the_weights_that_reject_noise():
+    head = Head(np.array([[1.0, 0]]), np.zeros(1))
+    normal = replace(features([[2, 0]] * 2), head=head)
+    # Cosine 0 and norm 5 is beaten once λ + 2 > 5: by 12 of the grid's 2·10^(k/4), from k = 1.
+    train = replace(normal, noise=replace(features([[0, 5]]), head=head))
+    assert make_detector("dml").fit(train).score(normal)[0] == pytest.approx(-(2 * 10**1.75 + 2))
+
+
+@pytest.mark.parametrize(("spec", "message"), [("msp", "a classifier"), ("mnc", "two networks")])
+def test_a_detector_says_what_it_lacks(spec, message):
+    with pytest.raises(UserError, match=message):
+        check_needs(spec)
+
+
+def test_a_users_own_file_is_read_again_when_it_changes(tmp_path):
+    code = (
+        "from dataclasses import dataclass\nfrom ood_models.detectors import Detector\n"
+        "@dataclass\nclass Mine(Detector):\n    times: float = 1\n"
+        "    def _score(self, features): return self.times * features.embeddings[:, {}]\n"
+    )
+    file, rows = tmp_path / "mine.py", features([[1, 2], [3, 4]])
+    for column in (0, 1):
+        file.write_text(code.format(column))
+        scores = make_detector(f"{file}:Mine:times=2").fit(rows).score(rows)
+        assert list(scores) == list(2 * rows.embeddings[:, column])
+    with pytest.raises(UserError, match="must subclass"):
+        make_detector(f"{file}:dataclass")
+    with pytest.raises(UserError, match="Cannot load"):
+        make_detector(f"{tmp_path}/absent.py:Mine")

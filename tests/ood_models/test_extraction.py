@@ -13,7 +13,7 @@ from ood_models.errors import UserError
 from ood_models.extraction import extract, feature_cache
 from ood_models.metrics import auroc
 from ood_models.networks.encoder import Encoder
-from ood_models.networks.network import resolve_network
+from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import Runtime, choose_runtime
 from ood_models.settings import DEFAULT_BACKBONE
 from samples import SHARED, class_folders, encode, needs_real_data, picture, tiny_backbone

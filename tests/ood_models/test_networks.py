@@ -11,8 +11,8 @@ from torchvision import transforms
 
 from ood_models.errors import UserError
 from ood_models.networks.encoder import Encoder
-from ood_models.networks.network import resolve_network
 from ood_models.networks.preprocessing import Preprocessing
+from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import Runtime, choose_runtime
 from ood_models.settings import DEFAULT_BACKBONE
 from samples import picture
@@ -31,7 +31,8 @@ def test_batched_resizing_is_pillows(crop):
     bicubic = transforms.InterpolationMode.BICUBIC
     resize = transforms.Resize(256 if crop else (224, 224), bicubic)
     expected = [np.asarray(transforms.CenterCrop(224)(resize(image))) for image in images]
-    batch = Preprocessing(224, (0,), (1,), crop=crop).resize(map(np.array, images))
+    steps = Preprocessing(224, (0,), (1,), crop=crop)
+    batch = steps.centre(steps.squares(map(np.array, images), steps.scaled_side))
     assert np.abs(batch.permute(0, 2, 3, 1).numpy().astype(int) - expected).max() <= 2
 
 

@@ -3,7 +3,8 @@ import pytest
 from ood_models.data.catalog import IMAGENET30
 from ood_models.data.datasets import Source
 from ood_models.errors import UserError
-from ood_models.plans import plan_sweep
+from ood_models.networks.runtime import Hardware
+from ood_models.plans.sweep import plan_sweep
 from ood_models.settings import DEFAULT_BACKBONE, SweepSettings
 from samples import class_folders, picture, write_parquet
 
@@ -12,7 +13,7 @@ from samples import class_folders, picture, write_parquet
 def plan(tmp_path, backbone):
     def make(**settings):
         settings = {"backbone": str(backbone)} | settings
-        return plan_sweep(SweepSettings(**settings), Source("data", tmp_path))
+        return plan_sweep(SweepSettings(**settings), Source("data", tmp_path), Hardware.here())
 
     return make
 

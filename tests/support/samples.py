@@ -39,6 +39,13 @@ def class_folders(root, names=("red", "green", "blue"), train=24, test=10):
     return root
 
 
+def flat_folder(folder, kind, count, first=2000):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in range(first, first + count):
+        (folder / f"{seed:04}.png").write_bytes(picture(kind, seed))
+    return folder
+
+
 def write_parquet(path, images, names=None, **labels):
     """`names` maps a label column to its class names, as Hugging Face records them."""
     features = {column: {"names": listed} for column, listed in (names or {}).items()}

@@ -1,18 +1,20 @@
-"""Check a job against its data and backbone, so that every mistake shows before work starts."""
+"""The one-class sweep."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ood_models.data.datasets import Dataset, Source, open_dataset
 from ood_models.data.imageset import ImageSet
-from ood_models.data.split import fewest_images
-from ood_models.detectors import make_detector
-from ood_models.errors import UserError, some, unknown
-from ood_models.networks.network import Network, resolve_network
-from ood_models.networks.runtime import Runtime, choose_runtime
+from ood_models.data.split import fewest_images, hold_out
+from ood_models.detectors import check_needs
+from ood_models.errors import UserError, some
+from ood_models.networks.network import Network
+from ood_models.networks.runtime import Hardware
+from ood_models.plans.choices import chosen_classes, starting_network
 from ood_models.progress import Progress, silent
+from ood_models.recipes import Recipe, Situation
 from ood_models.settings import SweepSettings
+from ood_models.training.job import check_job
 
 
 @dataclass(frozen=True)
@@ -20,45 +22,46 @@ class SweepPlan:
     data: Dataset  # cut down to the swept classes and the size limits
     classes: tuple[str, ...]
     network: Network
-    runtime: Runtime
+    recipe: Recipe | None  # for fine-tuning on each class
+    holds_out: bool  # Whether a network trains, or has trained, on these images.
     label_leak: bool
 
 
-def plan_sweep(settings: SweepSettings, source: Source, progress: Progress = silent) -> SweepPlan:
-    fewest_to_fit = max(make_detector(spec).fewest_images for spec in settings.detector)
+def plan_sweep(
+    settings: SweepSettings, source: Source, hardware: Hardware, progress: Progress = silent
+) -> SweepPlan:
+    fewest_to_fit = max(check_needs(spec).fewest_images for spec in settings.detector)
     data = open_dataset(source, settings.superclasses)
-    classes = _chosen(settings.classes, data)
+    classes = chosen_classes(settings.classes, data.train)
     data = replace(
         data,
         train=data.train.only(classes).first_per_class(settings.train_per_class),
         test=data.test.first_per_class(settings.test_per_class),
     )
+    recipe, workers = None, 1
+    if settings.finetune:
+        recipe = settings.recipe_for("finetune", Situation(settings.preset, one_class=True))
+        workers = hardware.workers(settings.workers or 1)
+        check_job(recipe, len(data.train), len(data.train.classes), workers)
     _check_sizes(data.train, data.test, classes, settings.tpr, fewest_to_fit)
-    if settings.preset == "paper" and data.is_imagenet30:
+    if settings.preset == "paper" and data.is_imagenet30 and not (settings.checkpoint and recipe):
         raise UserError(
-            "On ImageNet-30 the paper starts from pre-training-only weights, since these classes' "
-            "labels are in the released ones, and fine-tunes on each class, which this release "
-            "cannot do. Use the default preset, whose backbone saw no labels."
+            "On ImageNet-30 the paper fine-tunes pre-training-only weights, since these classes' "
+            "labels are in timm's. Pass --finetune --checkpoint "
+            "beit_large_patch16_224_pt22k.pth, from BEiT's release."
         )
-    runtime = choose_runtime(settings.device, settings.precision)
-    network = resolve_network(
-        settings.backbone, settings.checkpoint, settings.image_size, settings.crop, progress
-    )
+    network = replace(starting_network(settings, None, 0, "", progress), classes=())
+    seen = network.seen()
+    holds_out = bool(recipe or (seen and seen & set(data.train.digests)))
+    for name in classes if holds_out else ():
+        try:
+            kept, _ = hold_out(data.train.only([name]), settings.seed[0], settings.tpr, seen)
+        except UserError as error:
+            raise UserError(f"Class {name}: {error}") from error
+        if recipe:
+            check_job(recipe, len(kept), len(kept.classes), workers)
     leak = data.is_imagenet30 and network.saw_imagenet_labels
-    return SweepPlan(data, classes, network, runtime, leak)
-
-
-def _chosen(names: Sequence[str], data: Dataset) -> tuple[str, ...]:
-    """Without names, every class that has training images. `a,b` means two unless it is a name."""
-    known = data.train.classes
-    if not names:
-        return tuple(name for name, count in data.train.counts().items() if count)
-    names = [unicodedata.normalize("NFC", name) for name in names]
-    names = [part for name in names for part in ([name] if name in known else name.split(","))]
-    for name in names:
-        if name not in known:
-            raise unknown("class", name, known)
-    return tuple(name for name in known if name in names)
+    return SweepPlan(data, classes, network, recipe, holds_out, leak)
 
 
 def _check_sizes(

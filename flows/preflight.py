@@ -1,0 +1,32 @@
+"""Plan a job as its flow will, so that a mistake shows before any service starts."""
+
+from mood.infra import workspace
+from mood.infra.hardware import hardware
+from mood.infra.terminal import progress
+from ood_models.data.datasets import Source, locate
+from ood_models.plans.benchmark import plan_benchmark
+from ood_models.plans.sweep import plan_sweep
+from ood_models.plans.train import plan_train
+from ood_models.plans.tune import plan_tune
+from ood_models.settings import (
+    BenchmarkSettings,
+    Settings,
+    SweepSettings,
+    TrainSettings,
+    TuneSettings,
+)
+
+
+def check(settings: Settings) -> None:
+    def find(data: str) -> Source:
+        return locate(data, workspace.folder("datasets"), settings.imagenet, progress)
+
+    source, machine, store = find(settings.dataset), hardware(settings), workspace.storage()
+    if isinstance(settings, SweepSettings):
+        plan_sweep(settings, source, machine, progress)
+    elif isinstance(settings, BenchmarkSettings):
+        plan_benchmark(settings, find, machine, store, progress)
+    elif isinstance(settings, TuneSettings):
+        plan_tune(settings, find, machine, store, progress)
+    elif isinstance(settings, TrainSettings):
+        plan_train(settings, source, machine, store, progress)

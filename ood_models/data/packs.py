@@ -1,0 +1,63 @@
+"""Copies of encoded images in the store, where any machine can read any one of them alone."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from safetensors.numpy import save
+
+from ood_models.data.decode import png
+from ood_models.data.imageset import PACK, Encoded, ImageSet, digest
+from ood_models.store import Artifact, make_key
+
+PACK_BYTES = 64 << 20
+NOISE_IMAGES = 500
+
+
+def pack(images: ImageSet, store: str) -> ImageSet:
+    """The same images, read from `store`."""
+    if images.store == store:
+        return images
+    copied = _write(images.verified(), store)
+    return replace(copied, ids=images.ids, labels=images.labels, classes=images.classes)
+
+
+def noise_images(store: str, side: int) -> ImageSet:
+    """Pixels from N(0.5, 1), clipped: OOD data for choosing settings that no test set supplies."""
+    random = np.random.default_rng(0)
+    draws = (random.normal(127.5, 255, (side, side, 3)) for _ in range(NOISE_IMAGES))
+    return _write((png(pixels.clip(0, 255).astype("u1")) for pixels in draws), store)
+
+
+def _write(encoded: Iterable[Encoded], store: str) -> ImageSet:
+    keys: list[str] = []
+    digests: list[str] = []
+    sizes: list[int] = []
+    places: list[tuple[int, int]] = []
+    held: list[bytes] = []
+
+    def flush() -> None:
+        content = b"".join(held)
+        file = save({"bytes": np.frombuffer(content, np.uint8)})
+        artifact = Artifact(store, f"packs/{make_key(digests[-len(held) :])}")
+        if not artifact.exists():
+            artifact.write({PACK: file})
+        starts = np.cumsum([len(file) - len(content), *map(len, held)])[:-1]
+        places.extend((len(keys), start) for start in starts.tolist())
+        keys.append(artifact.key)
+        held.clear()
+
+    room = PACK_BYTES
+    for image in encoded:
+        held.append(image if isinstance(image, bytes) else str(image).encode())
+        sizes.append(len(held[-1]) if isinstance(image, bytes) else -len(held[-1]))
+        digests.append(digest(image))
+        if (room := room - len(held[-1])) <= 0:
+            flush()
+            room = PACK_BYTES
+    if held:
+        flush()
+    sources, rows = np.array(places, dtype=int).reshape(-1, 2).T
+    names = np.array(digests, dtype=object)
+    labels, lengths = np.zeros(len(names), int), np.array(sizes, dtype=int)
+    return ImageSet(names, labels, ("",), tuple(keys), sources, rows, names, store, lengths)

@@ -1,0 +1,46 @@
+"""Virtual-logit matching, which joins what the logits see with what they cannot."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ood_models.detectors.base import Detector, State
+from ood_models.detectors.logits import log_sum_exp
+from ood_models.errors import UserError
+from ood_models.features import Features, required
+
+
+@dataclass
+class ViM(Detector):
+    """The feature's distance from the training data's principal subspace, plus its energy.
+
+    α·‖(h − o)·R‖ − log Σ_k exp(z_k) (Wang et al. 2022). The origin o = −W⁺b cancels the bias,
+    R spans all but the `dimensions` principal directions, and α makes the training images' mean
+    residual equal their mean top logit. `dimensions` defaults to half the width, up to 1,000.
+    """
+
+    needs = ("head",)
+
+    dimensions: int | None = None
+
+    def _fit(self, features: Features) -> State:
+        head, width = required(features.head, "a classifier's head"), features.embeddings.shape[1]
+        principal = min(width // 2, 1000) if self.dimensions is None else self.dimensions
+        if not 0 <= principal < width:
+            raise UserError(f"dimensions must be below the feature's {width}, not {principal}.")
+        origin = -np.linalg.lstsq(head.weight.astype(float), head.bias)[0]
+        scatter, top_logits = np.zeros((width, width)), 0.0
+        for chunk in features.chunks():
+            shifted = chunk.embeddings - origin
+            scatter += shifted.T @ shifted
+            top_logits += chunk.logits.max(axis=1).sum()
+        state = {"origin": origin, "residual": np.linalg.eigh(scatter)[1][:, : width - principal]}
+        residuals = sum(_residual(chunk, state).sum() for chunk in features.chunks())
+        return state | {"alpha": np.array([top_logits / max(residuals, 1e-12)])}
+
+    def _score(self, features: Features) -> np.ndarray:
+        return self.state["alpha"] * _residual(features, self.state) - log_sum_exp(features.logits)
+
+
+def _residual(features: Features, state: State) -> np.ndarray:
+    return np.linalg.norm((features.embeddings - state["origin"]) @ state["residual"], axis=1)

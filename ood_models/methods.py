@@ -1,0 +1,69 @@
+"""A benchmark's methods, as data: the networks to train, and the detectors to read them with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One network, or a pair, and its detectors: a block of rows in the result table."""
+
+    name: str
+    recipes: tuple[str, ...]  # one network each; none to take the network as it is
+    detectors: tuple[str, ...]
+    after: str | None = None  # The stage whose network it takes, if not the last.
+
+
+@dataclass(frozen=True)
+class Method:
+    about: str
+    arms: tuple[Arm, ...]
+
+
+FEATURE_DETECTORS = ("relative-mahalanobis", "knn", "class-mahalanobis", "mahalanobis")
+BASELINES = (
+    *("max-cosine", "max-norm", "max-logit", "msp", "odin", "energy", "react", "ash", "scale"),
+    *("grad-norm", "vim", "class-mahalanobis", "knn"),
+)
+_TABLE_6 = ("dml", "max-cosine", "max-norm", "max-logit", "msp", "energy", "react", "grad-norm")
+
+METHODS = {
+    "mood": Method(
+        "Fine-tune a masked-image model, then measure distances between its features.",
+        (Arm("finetune", ("finetune",), FEATURE_DETECTORS),),
+    ),
+    "dml": Method(
+        "One plain classifier, read by DML and by the baselines.",
+        (Arm("cross-entropy", ("cross-entropy",), ("dml", *BASELINES)),),
+    ),
+    "dml-plus": Method(
+        "Two cosine classifiers, MCF and MNC, and the sum of their scores.",
+        (Arm("mcf + mnc", ("mcf", "mnc"), ("dml-plus", "mcf", "mnc", "max-avg-logit")),),
+    ),
+    "loss-study": Method(
+        "Three losses by two heads by the detectors (the DML supplement's Table 6).",
+        tuple(
+            Arm(
+                f"{loss}, {head}",
+                (recipe if head == usual else f"{recipe}:head={head}",),
+                (*_TABLE_6, "class-mahalanobis"),
+            )
+            for head in ("linear", "cosine")
+            for loss, recipe, usual in (
+                ("cross-entropy", "cross-entropy", "linear"),
+                ("focal", "mcf", "cosine"),
+                ("center", "mnc", "cosine"),
+            )
+        ),
+    ),
+    "collapse-study": Method(
+        "AUROC against WFC and CFC as γ and ω vary (its Figure 1).",
+        tuple(
+            Arm(recipe, (recipe,), ("max-cosine", "max-norm"))
+            for recipe in (
+                "cross-entropy:head=cosine",
+                *(f"mcf:gamma={gamma}" for gamma in (1, 2, 3)),
+                *(f"mnc:omega={omega}" for omega in (0.0005, 0.0015, 0.003, 0.005, 0.01)),
+            )
+        ),
+    ),
+}

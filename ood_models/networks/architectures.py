@@ -1,0 +1,115 @@
+"""Models with random weights: ours for 32 px images, timm's, or from the user's own factory."""
+
+import inspect
+import re
+from collections import OrderedDict
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from ood_models.errors import UserError
+from ood_models.specs import load_object
+
+OWN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
+"""Examples: `wrn-DEPTH-WIDTH` and `vit-DEPTH-WIDTH` take other numbers too."""
+
+
+def own_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
+    """What `create` needs to make one of our 32 px models. None for any other name."""
+    if name == "resnet34-32":
+        return name, {}
+    found = re.fullmatch(r"(wrn|vit)-(\d+)-(\d+)", name)
+    if not found:
+        return None
+    depth, width = int(found[2]), int(found[3])
+    if found[1] == "wrn":
+        if depth < 10 or depth % 6 != 4 or not width:
+            raise UserError(f"{name}: a WRN's depth is 10, 16, 22…, and its width 1 or more.")
+        return "wrn", {"depth": depth, "width": width}
+    if not depth or not width or width % 32:
+        raise UserError(f"{name}: a ViT's depth is 1 or more, and its width a multiple of 32.")
+    shape = {"depth": depth, "embed_dim": width, "num_heads": width // 32}
+    # The mean of the patch tokens, as BEiT has it: masked modelling never trains a class token.
+    return "vit_tiny_patch16_224", shape | {"img_size": 32, "patch_size": 4, "global_pool": "avg"}
+
+
+def create(architecture: str, args: dict[str, Any]) -> nn.Module:
+    if architecture == "wrn":
+        return WideResNet(**args)
+    if architecture == "resnet34-32":
+        model: Any = timm.create_model("resnet34", **args)
+        model.conv1, model.maxpool = _conv(3, 64, 3), nn.Identity()
+        return model
+    if ":" not in architecture:
+        return timm.create_model(architecture, **args)
+    factory = load_object(architecture)
+    try:
+        takes = inspect.signature(factory).parameters.values()
+        counts = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in takes)
+        return factory(**args) if counts else factory()
+    except Exception as error:
+        raise UserError(
+            f"{architecture} must return a model when called with num_classes or with nothing. "
+            f"It raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def unfuse_attention(model: nn.Module) -> None:
+    """In 16 bits on a CPU, PyTorch's fused kernel takes twice as long as two matmuls."""
+    for module in model.modules():
+        if hasattr(module, "fused_attn"):
+            module.fused_attn = False  # type: ignore[assignment]
+
+
+def _conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, dropout: float) -> None:
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), _conv(outputs, outputs, 3)
+        self.convShortcut = _conv(inputs, outputs, 1, stride) if inputs != outputs else None
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        active = self.bn1(x).relu_()
+        residual = self.conv2(self.dropout(self.bn2(self.conv1(active)).relu_()))
+        return residual.add_(self.convShortcut(active) if self.convShortcut else x)
+
+
+class WideResNet(nn.Module):
+    """Pre-activation WRN (Zagoruyko and Komodakis 2016): (N, 3, 32, 32) to (N, 64·width).
+
+    Layers have the names that released OOD checkpoints use, so that those load.
+    """
+
+    def __init__(
+        self, depth: int, width: int, num_classes: int = 0, drop_rate: float = 0.0
+    ) -> None:
+        super().__init__()
+
+        def stage(inputs: int, outputs: int, stride: int) -> nn.Module:
+            blocks = [_Block(inputs, outputs, stride, drop_rate)]
+            blocks += [_Block(outputs, outputs, 1, drop_rate) for _ in range((depth - 10) // 6)]
+            return nn.Sequential(OrderedDict(layer=nn.Sequential(*blocks)))
+
+        self.conv1 = _conv(3, 16, 3)
+        self.block1 = stage(16, 16 * width, 1)
+        self.block2 = stage(16 * width, 32 * width, 2)
+        self.block3 = stage(32 * width, 64 * width, 2)
+        self.bn1 = nn.BatchNorm2d(64 * width)
+        self.fc = nn.Linear(64 * width, num_classes) if num_classes else nn.Identity()
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        """The layers, for timm's layer-wise rate decay."""
+        return {"stem": r"^conv1", "blocks": r"^block(\d)\.layer\.(\d+)"}
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        maps = self.block3(self.block2(self.block1(self.conv1(images))))
+        return self.fc(self.bn1(maps).relu_().mean((2, 3)))

@@ -1,0 +1,170 @@
+"""From the backbone or architecture that the user named to a Network."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import get_pretrained_cfg, split_model_name_tag
+
+from ood_models.errors import UserError, unknown
+from ood_models.networks.architectures import OWN, create, own_architecture
+from ood_models.networks.network import ABOUT, Network
+from ood_models.networks.preprocessing import Preprocessing
+from ood_models.networks.weights import WEIGHTS, fingerprint, hub_file, read_weights
+from ood_models.progress import Progress, silent
+from ood_models.store import Artifact, make_key
+
+# DINOv2 was released at 518 px, but trained mostly at 224, which costs a seventh.
+DINOV2_SIZE = 224
+SMALLEST_GRID = 4
+FOR_32_PX = Preprocessing(32, (0.5, 0.5, 0.5), (0.25, 0.25, 0.25), crop=True)
+
+
+def resolve_network(
+    backbone: str,
+    checkpoint: str | None = None,
+    image_size: int | None = None,
+    crop: bool = False,
+    progress: Progress = silent,
+) -> Network:
+    """`backbone` is a timm name, a folder that timm saved, or a network that we trained.
+
+    `checkpoint` replaces its weights. Everything is checked before anything is downloaded.
+    """
+    path = Path(backbone).expanduser().absolute()
+    name = backbone.removeprefix("hf-hub:").removeprefix("timm/")
+    weights = Path(checkpoint).expanduser().absolute() if checkpoint else None
+    args: dict[str, Any]
+    if timm.is_model(name):
+        architecture, config, args = name, _config(name), {}
+    elif "://" in backbone or (path / ABOUT).is_file():
+        return _trained(backbone, checkpoint, image_size)
+    elif path.exists():
+        architecture, config, args = _read_config(path)
+        weights = weights or (path if path.is_file() else path / WEIGHTS)
+    else:
+        raise unknown("backbone or path", name, timm.list_pretrained())
+
+    preprocessing, args = _input(architecture, config, args, image_size, crop)
+    _check_size(architecture, preprocessing.size, config["input_size"][-1], args)
+    # A tag such as "in1k_ft_in22k" with a classifier means that the labels were used.
+    labelled = re.search(r"in\d+k", config.get("tag") or "") and config.get("num_classes")
+    if weights is None:
+        if not config.get("hf_hub_id") or config.get("hf_hub_filename"):
+            raise UserError(
+                f"timm hosts no {WEIGHTS} for {name}. Pass its weights as --checkpoint."
+            )
+        weights = hub_file(config["hf_hub_id"], WEIGHTS, progress)
+
+    network = Network(
+        name=backbone,
+        architecture=architecture,
+        weights=str(weights),
+        fingerprint=fingerprint(weights),
+        preprocessing=preprocessing,
+        model_args=args,
+        saw_imagenet_labels=bool(labelled) and (not checkpoint or _has_classifier(weights, config)),
+    )
+    if checkpoint or not timm.is_model(name):
+        network.build()  # The user's own file may not fit; say so before any work starts.
+    return network
+
+
+def describe(arch: str, image_size: int | None = None, crop: bool = False) -> Network:
+    """One of our architectures or timm's, as yet without weights."""
+    if own := own_architecture(arch):
+        architecture, args = own
+        preprocessing = replace(FOR_32_PX, size=image_size or FOR_32_PX.size)
+        if "img_size" in args:
+            _check_size(architecture, preprocessing.size, FOR_32_PX.size, args)
+            args["img_size"] = preprocessing.size
+    elif timm.is_model(arch):
+        architecture = arch
+        preprocessing, args = _input(arch, _config(arch), {}, image_size, crop)
+    else:
+        raise unknown("architecture", arch, [*OWN, *timm.list_models()])
+    return Network(arch, architecture, "", "", preprocessing, args)
+
+
+def random_network(described: Network, seed: int, store: str) -> Network:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        model = create(described.architecture, described.model_args | {"num_classes": 0})
+    place = Artifact(store, f"networks/{make_key(described, seed)}")
+    return Network.load(place) if place.exists() else described.save(place, model)
+
+
+def _trained(location: str, checkpoint: str | None, image_size: int | None) -> Network:
+    try:
+        network = Network.load(Artifact.at(location))
+    except OSError as error:
+        raise UserError(f"Cannot load the network: {error}.") from error
+    if checkpoint or image_size not in (None, network.preprocessing.size):
+        raise UserError(
+            f"{location} has its own weights and takes {network.preprocessing.size} px images. "
+            "Leave out --checkpoint, --image-size and any preset that sets a size."
+        )
+    return replace(network, name=location)
+
+
+def _input(
+    architecture: str, config: dict[str, Any], args: dict[str, Any], size: int | None, crop: bool
+) -> tuple[Preprocessing, dict[str, Any]]:
+    native = config["input_size"][-1]
+    size = size or (min(native, DINOV2_SIZE) if "dinov2" in architecture else native)
+    mean, std = tuple(config["mean"]), tuple(config["std"])
+    preprocessing = Preprocessing(size, mean, std, config["interpolation"], crop)
+    return preprocessing, (args | {"img_size": size} if config.get("fixed_input_size") else args)
+
+
+def _has_classifier(weights: Path, config: dict[str, Any]) -> bool:
+    return f"{config.get('classifier')}.weight" in read_weights(weights)
+
+
+def _config(name: str) -> dict[str, Any]:
+    try:
+        config = get_pretrained_cfg(name)
+    except RuntimeError:
+        siblings = timm.list_pretrained(split_model_name_tag(name)[0] + ".*")
+        raise unknown("backbone", name, siblings) from None
+    return (config or timm.models.PretrainedCfg()).to_dict()
+
+
+def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    file = (path.parent if path.is_file() else path) / "config.json"
+    try:
+        saved = json.loads(file.read_bytes())
+        architecture = saved["architecture"]
+    except (OSError, ValueError, KeyError):
+        raise UserError(
+            f"{path} does not say which architecture it is: {file} is missing or not timm's. "
+            "Pass --backbone TIMM_NAME --checkpoint FILE."
+        ) from None
+    if not timm.is_model(architecture):
+        raise unknown(f"architecture in {file}:", architecture, timm.list_models())
+    config = _config(architecture) | {"tag": ""} | saved.get("pretrained_cfg", {})
+    return architecture, config, saved.get("model_args", {})
+
+
+def _check_size(architecture: str, size: int, native: int, args: dict[str, Any]) -> None:
+    if size == native:
+        return
+    if architecture.startswith("beit") and size < native:
+        raise UserError(
+            f"{architecture} loses its accuracy below {native} px (one-class CIFAR-10 AUROC falls "
+            f"from 98 to 69 at 112 px). Pass --image-size {native}, or use a DINOv2 backbone."
+        )
+    named = re.search(r"patch(\d+)", architecture)
+    patch = args.get("patch_size") or (int(named[1]) if named else None)
+    smallest = min(native, SMALLEST_GRID * patch if patch else 32)
+    if size < smallest:
+        raise UserError(f"{architecture} needs --image-size {smallest} or more.")
+    if patch and size % patch:
+        raise UserError(
+            f"{architecture} would drop the edge of a {size} px image, since its patches are "
+            f"{patch} px. Pass --image-size {size - size % patch} or {size - size % patch + patch}."
+        )

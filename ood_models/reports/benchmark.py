@@ -1,0 +1,191 @@
+"""A benchmark's summary, and the tables and files made from it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ood_models.evaluation import Measured, over_seeds
+from ood_models.fitting import ID
+from ood_models.plans.benchmark import MEANS
+from ood_models.reports.figures import collapse_against_auroc
+from ood_models.reports.page import render_page
+from ood_models.reports.records import ArmScores, Summary
+from ood_models.reports.tables import HEADINGS, Table, csv_bytes, percent
+
+LISTED_UNDETECTED = 12
+DIAGNOSTICS = {
+    "accuracy": "ID accuracy",
+    "ece": "ECE",
+    "ece_scaled": "ECE after scaling",
+    "temperature": "Temperature",
+    "wfc": "WFC",
+    "cfc": "CFC",
+}
+
+
+def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
+    """`about["distance"]` says of each OOD set whether it is near, far or neither."""
+    distance, arms = about["distance"], {}
+    for result in results:
+        arms.setdefault(result.name, []).append(result)
+    groups = {kind: [name for name in distance if distance[name] == kind] for kind in MEANS[:2]}
+    groups = {kind: names for kind, names in groups.items() if names} | {"mean": list(distance)}
+    rows, means = [], []
+    for arm, seeds in arms.items():
+        for detector in seeds[0].by_detector:
+            runs = [seed.by_detector[detector].measured() for seed in seeds]
+            named = {"network": arm, "detector": detector}
+            for ood in distance:
+                rows.append(named | {"ood": ood} | over_seeds([run[ood] for run in runs]))
+            for kind, names in groups.items():
+                each_seed = [Measured.mean([run[name] for name in names]) for run in runs]
+                means.append(named | {"ood": kind} | over_seeds(each_seed))
+    networks = {arm: _network(seeds) for arm, seeds in arms.items()}
+    first = next(row for row in means if row["ood"] == "mean")
+    return {
+        "id_accuracy": networks[results[0].name]["accuracy"],
+        "results": rows,
+        "means": means,
+        "headline": f"{about['dataset']}: mean AUROC {percent(first, 'auroc')}% over "
+        f"{len(distance)} OOD set{'s' if len(distance) > 1 else ''} with {first['detector']}",
+        "networks": networks,
+        "undetected": _undetected(results[0]),
+        **about,
+    }
+
+
+def _network(seeds: Sequence[ArmScores]) -> dict[str, Any]:
+    """Means over the seeds. The reliability curve is the first seed's."""
+    found = [seed.classes.read_json("about.json") for seed in seeds]
+    about = found[0] | {"accuracy": float(np.mean([each["accuracy"] for each in found]))}
+    if len(found) > 1:
+        about["accuracy_sd"] = float(np.std([each["accuracy"] for each in found], ddof=1))
+    for name, figures in about["classifiers"].items():
+        for key in figures.keys() & DIAGNOSTICS.keys():
+            figures[key] = float(np.mean([each["classifiers"][name][key] for each in found]))
+    return about
+
+
+def _predicted(result: ArmScores, detector: str) -> pa.Table:
+    predictions = result.classes.read_table("predicted.parquet")["predicted"]
+    return result.by_detector[detector].table().append_column("predicted", predictions)
+
+
+def _undetected(result: ArmScores) -> list[dict[str, Any]]:
+    """The paper's Table A5: OOD images that the first detector lets through, commonest first."""
+    rows = _predicted(result, next(iter(result.by_detector))).to_pylist()
+    totals = Counter((row["set"], row["label"]) for row in rows)
+    missed = Counter(
+        (row["set"], row["label"], row["predicted"])
+        for row in rows
+        if row["set"] != ID and not row["is_ood"]
+    )
+    return [
+        {"ood": ood, "class": true, "predicted": seen_as, "images": n, "of": totals[ood, true]}
+        for (ood, true, seen_as), n in missed.most_common()
+    ]
+
+
+def metrics(summary: Summary, arm: str) -> dict[str, float]:
+    """For MLflow: the arm's first detector's means under plain keys, then each under its name."""
+    network = summary["networks"][arm]
+    found = {"id_accuracy": network["accuracy"]}
+    rows = [row for row in summary["results"] + summary["means"] if row["network"] == arm]
+    first = next(row for row in rows if row["ood"] == "mean")
+    found |= {key: value for key, value in first.items() if isinstance(value, float)}
+    for row in rows:
+        found |= {f"{row['detector']}/{row['ood']}/{k}": row[k] for k in ("auroc", "fpr95")}
+    for name, figures in network["classifiers"].items():
+        prefix = f"{name}/" if len(network["classifiers"]) > 1 else ""
+        found |= {prefix + key: figures[key] for key in DIAGNOSTICS if key in figures}
+    return found
+
+
+def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    keys = (
+        ("auroc", "fpr95")
+        if brief
+        else ("auroc", "interval", "fpr95", "fpr95_ood", "tpr", "ood_rejected")
+    )
+    found = [_by_detector(summary, key) for key in keys]
+    return [*found, _networks(summary), *([] if brief else [_undetected_table(summary)])]
+
+
+def _by_detector(summary: Summary, key: str) -> Table:
+    sizes = Counter(summary["distance"].values())
+    cells: dict[tuple[str, str], dict[str, str]] = {}
+    for row in summary["results"] + summary["means"]:
+        # The mean of one set would only repeat its column.
+        if sizes.get(row["ood"], len(summary["distance"])) > 1 or row["ood"] not in MEANS:
+            cells.setdefault((row["network"], row["detector"]), {})[row["ood"]] = percent(row, key)
+    columns = [name.title() if name in MEANS else name for name in next(iter(cells.values()))]
+    rows = [[*names, *values.values()] for names, values in cells.items()]
+    return Table(HEADINGS[key], ["Network", "Detector", *columns], rows, labels=2)
+
+
+def _networks(summary: Summary) -> Table:
+    rows = []
+    for arm, about in summary["networks"].items():
+        for name, figures in about["classifiers"].items():
+            cells = [_diagnostic(figures, key) for key in DIAGNOSTICS]
+            rows.append([arm if len(about["classifiers"]) == 1 else name, *cells])
+        if not about["classifiers"]:
+            rows.append([f"{arm} ({about['predicted_by']})", percent(about, "accuracy")])
+    width = max(map(len, rows))
+    header = ["Network", *DIAGNOSTICS.values()][:width]
+    return Table("Classification", header, [row + [""] * (width - len(row)) for row in rows])
+
+
+def _diagnostic(figures: dict[str, Any], key: str) -> str:
+    if key not in figures:
+        return ""
+    return f"{figures[key]:.3g}" if key in ("temperature", "wfc", "cfc") else percent(figures, key)
+
+
+def _undetected_table(summary: Summary) -> Table:
+    rows = [
+        [row["ood"], row["class"], row["predicted"], f"{row['images']} of {row['of']}"]
+        for row in summary["undetected"][:LISTED_UNDETECTED]
+    ]
+    title = f"OOD images that {summary['results'][0]['detector']} lets through"
+    return Table(title, ["OOD set", "True class", "Taken for", "Images"], rows, labels=3)
+
+
+def score_tables(results: Sequence[ArmScores]) -> Iterator[pa.Table]:
+    for result in results:
+        for detector, scored in result.by_detector.items():
+            constants = {"network": result.name, "detector": detector, "seed": result.seed}
+            yield scored.with_errors(_predicted(result, detector), constants)
+
+
+def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
+    rows = summary["results"] + summary["means"]
+    made = {
+        "results.csv": csv_bytes([rows[0], *(row.values() for row in rows)]),
+        "undetected.csv": csv_bytes(
+            [
+                ("ood", "class", "predicted", "images", "of"),
+                *(r.values() for r in summary["undetected"]),
+            ]
+        ),
+    }
+    figures = {}
+    if len(points := _collapse_points(summary)) > 2:
+        figures["AUROC against feature collapse"] = made["collapse.png"] = collapse_against_auroc(
+            points
+        )
+    return made | {"report.html": render_page(summary, tables(summary), figures)}
+
+
+def _collapse_points(summary: Summary) -> dict[str, dict[str, float]]:
+    """For each single classifier read by both halves of DML: its WFC, CFC and their AUROCs."""
+    points = {}
+    for arm, about in summary["networks"].items():
+        means = [row for row in summary["means"] if (row["network"], row["ood"]) == (arm, "mean")]
+        aurocs = {row["detector"]: row["auroc"] for row in means}
+        if len(about["classifiers"]) == 1 and {"max-cosine", "max-norm"} <= aurocs.keys():
+            points[arm] = next(iter(about["classifiers"].values())) | aurocs
+    return points

@@ -1,0 +1,67 @@
+"""What a flow's subflows hand to its report: references to the scores that they wrote."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ood_models.evaluation import Measured
+from ood_models.fitting import FeatureSet, Fitting, read_measured
+from ood_models.store import Artifact
+
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One fitted detector, and the test sets that it has scored."""
+
+    fitting: Fitting
+    tests: dict[str, FeatureSet]
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.fitting.scores(self.tests)
+
+    def measured(self) -> dict[str, Measured]:
+        return read_measured(self.artifact)
+
+    def table(self) -> pa.Table:
+        return self.artifact.read_table("scores.parquet")
+
+    def with_errors(self, table: pa.Table, constants: Mapping[str, Any]) -> pa.Table:
+        """Its rows, then one for each unreadable image, all behind the `constants` columns."""
+        errors = [
+            {"set": name, "id": image, "error": why}
+            for name, each in self.tests.items()
+            for image, why in each.load().unreadable.items()
+        ]
+        schema = pa.schema(dict.fromkeys(("set", "id", "error"), pa.string()))
+        parts = [table, pa.Table.from_pylist(errors, schema)]
+        table = pa.concat_tables(parts, promote_options="default")
+        for position, (name, value) in enumerate(constants.items()):
+            table = table.add_column(position, name, pa.repeat(value, len(table)))
+        return table
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    name: str
+    seed: int
+    by_detector: dict[str, Scored]
+    extracted: int
+
+    @property
+    def first(self) -> Scored:
+        return next(iter(self.by_detector.values()))
+
+    @property
+    def sets(self) -> Iterator[FeatureSet]:
+        fitting = self.first.fitting
+        yield from filter(None, (fitting.features, fitting.held_out, *self.first.tests.values()))
+
+
+@dataclass(frozen=True)
+class ArmScores(ClassScores):
+    classes: Artifact  # predictions and diagnostics

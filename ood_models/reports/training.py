@@ -1,0 +1,33 @@
+"""What a training stage made, and how well it did."""
+
+from ood_models.reports.records import Summary
+from ood_models.reports.tables import Table
+from ood_models.training.job import HISTORY, Job
+
+HELD_OUT = "held_out_"
+
+
+def summarise(name: str, dataset: str, job: Job) -> Summary:
+    history = job.result.read_json(HISTORY)
+    last = history["points"][-1]
+    flag = "--tokenizer" if job.recipe.loss == "vae" else "--backbone"
+    return {
+        "headline": f"Trained {name} on {dataset} for {last['step']:,} steps. Use it with {flag}.",
+        "output": job.result.location(),
+        "metrics": {key: value for key, value in last.items() if key not in ("step", "lr")},
+        "unreadable": history["unreadable"],
+    }
+
+
+def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    metrics = summary["metrics"]
+    rows = [
+        [key.replace("_", " "), *(_cell(key, metrics[each + key]) for each in ("", HELD_OUT))]
+        for key in metrics
+        if not key.startswith(HELD_OUT)
+    ]
+    return [Table("At the end", ["", "Last training steps", "Held-out images"], rows)]
+
+
+def _cell(key: str, value: float) -> str:
+    return f"{100 * value:.1f}%" if key in ("accuracy", "commonest_token") else f"{value:.4g}"
