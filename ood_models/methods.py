@@ -19,7 +19,13 @@ class Method:
     arms: tuple[Arm, ...]
 
 
-FEATURE_DETECTORS = ("relative-mahalanobis", "knn", "class-mahalanobis", "mahalanobis")
+FEATURE_DETECTORS = (
+    "relative-knn",
+    "relative-mahalanobis",
+    "knn",
+    "class-mahalanobis",
+    "mahalanobis",
+)
 BASELINES = (
     *("max-cosine", "max-norm", "max-logit", "msp", "odin", "energy", "react", "ash", "scale"),
     *("grad-norm", "vim", "class-mahalanobis", "knn"),

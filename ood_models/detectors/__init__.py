@@ -2,6 +2,7 @@
 
 from ood_models.detectors import decoupled, logits, mahalanobis, shaping
 from ood_models.detectors.base import Detector
+from ood_models.detectors.joined import RelativeKNN
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError, unknown
@@ -12,6 +13,7 @@ DETECTORS: dict[str, type[Detector]] = {
     "class-mahalanobis": mahalanobis.ClassMahalanobis,
     "relative-mahalanobis": mahalanobis.RelativeMahalanobis,
     "knn": KNN,
+    "relative-knn": RelativeKNN,
     "msp": logits.MSP,
     "odin": logits.ODIN,
     "energy": logits.Energy,

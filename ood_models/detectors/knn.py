@@ -3,12 +3,35 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ood_models.detectors.base import Detector, State
 from ood_models.errors import UserError
 from ood_models.features import Features, unit
 
-BANK_CHUNK = 8192
+QUERIES_AT_ONCE, BANK_CHUNK = 512, 8192
+
+
+def bank_of(features: Features) -> np.ndarray:
+    return np.vstack([unit(chunk.embeddings).astype(np.float32) for chunk in features.chunks()])
+
+
+def nearest(queries: np.ndarray, bank: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """(N, k) cosine distances to the bank's nearest rows, nearest first, and their numbers."""
+    distances, numbers = [], []
+    for part in np.split(
+        unit(queries).astype(np.float32), range(QUERIES_AT_ONCE, len(queries), QUERIES_AT_ONCE)
+    ):
+        values, rows = [], []
+        for start in range(0, len(bank), BANK_CHUNK):
+            similar = torch.from_numpy(part @ bank[start : start + BANK_CHUNK].T)
+            top = similar.topk(min(k, similar.shape[1]), sorted=False)
+            values.append(top.values)
+            rows.append(top.indices + start)
+        best = torch.cat(values, 1).topk(k)
+        distances.append(1 - best.values.numpy())
+        numbers.append(torch.cat(rows, 1).gather(1, best.indices).numpy())
+    return np.vstack(distances), np.vstack(numbers)
 
 
 @dataclass
@@ -31,15 +54,7 @@ class KNN(Detector):
         return self.k
 
     def _fit(self, features: Features) -> State:
-        return {
-            "bank": np.vstack([unit(c.embeddings).astype(np.float32) for c in features.chunks()])
-        }
+        return {"bank": bank_of(features)}
 
     def _score(self, features: Features) -> np.ndarray:
-        queries, bank = unit(features.embeddings).astype(np.float32), self.state["bank"]
-        nearest = np.full((len(queries), self.k), -np.inf, np.float32)
-        for start in range(0, len(bank), BANK_CHUNK):
-            similar = np.hstack([nearest, queries @ bank[start : start + BANK_CHUNK].T])
-            similar.partition(-self.k, axis=1)
-            nearest = similar[:, -self.k :]
-        return 1 - nearest.min(axis=1)
+        return nearest(features.embeddings, self.state["bank"], self.k)[0][:, -1]

@@ -82,7 +82,7 @@ class RelativeMahalanobis(ClassMahalanobis):
 
     def _fit(self, features: Features) -> State:
         if len(shares := _shares(features)) < 2:
-            raise UserError("relative-mahalanobis needs two classes or more. Use mahalanobis.")
+            raise UserError("A relative distance needs two classes or more. Use mahalanobis.")
         state = super()._fit(features)
         # Once whitened, its covariance is I + V·s²·Vᵀ, whose inverse is I − V·s²/(1 + s²)·Vᵀ.
         weighted = np.sqrt(shares)[:, None] * state["centres"]

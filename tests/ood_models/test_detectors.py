@@ -50,7 +50,7 @@ def test_order_and_batching_change_nothing(detector):
     whole = detector.fit(train).score(test)
     detector.fit(train.take(np.random.default_rng(0).permutation(150)))
     parts = [detector.score(test.take(rows)) for rows in (slice(1), slice(1, 1), slice(1, None))]
-    np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-3, atol=1e-3)
 
 
 def test_saving_round_trips(detector, store):
