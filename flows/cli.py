@@ -10,7 +10,9 @@ from typer.core import TyperCommand
 from mood.flows.parameters import parameters
 from ood_models.settings import (
     BenchmarkSettings,
-    Settings,
+    FitSettings,
+    Options,
+    ScoreSettings,
     SweepSettings,
     TrainSettings,
     TuneSettings,
@@ -48,7 +50,7 @@ class ListsCommand(TyperCommand):
         return super().parse_args(ctx, spelt_out)
 
 
-def flow_command(kind: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def flow_command(kind: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Register `command(as_json, **given)`, with DATA and a flag for each other setting."""
 
     def register(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,7 +62,9 @@ def flow_command(kind: type[Settings]) -> Callable[[Callable[..., None]], Callab
             if each.argument:
                 about = each.help.partition(" Default:")[0]
                 shown = "DATA" if each.name == "dataset" else each.name.upper()
-                annotation = Annotated[str, typer.Argument(metavar=shown, help=about)]
+                annotation: Any = Annotated[
+                    list[str] if each.repeats else str, typer.Argument(metavar=shown, help=about)
+                ]
                 listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
                 continue
             names = f"{name}/--no-{name[2:]}" if each.type is bool else name
@@ -105,6 +109,44 @@ def tune(as_json: bool, **given: Any) -> None:
     from mood.flows import commands
 
     commands.run("tune", given, as_json)
+
+
+@flow_command(FitSettings)
+def fit(as_json: bool, **given: Any) -> None:
+    """Make a calibrated detector from your own images."""
+    from mood.flows import commands
+
+    commands.run("fit", given, as_json)
+
+
+@flow_command(ScoreSettings)
+def score(as_json: bool, **given: Any) -> None:
+    """Score images with a saved detector. No service is started."""
+    from mood.flows import commands
+
+    commands.score(given, as_json)
+
+
+@app.command()
+def export(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A sweep's or benchmark's MLflow run id.")
+    ],
+    out: Annotated[str, typer.Option(help="The folder to save the detector in.")],
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--class", "--network", help="A sweep's normal class, or a benchmark's network."
+        ),
+    ] = None,
+    detector: Annotated[str | None, typer.Option(help="The run's first if unset.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The run's first if unset.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a detector.")] = False,
+) -> None:
+    """Save a detector from a sweep or a benchmark, as `mood fit` saves one."""
+    from mood.flows import commands
+
+    commands.export(run, out, name, detector, seed, overwrite)
 
 
 @app.command()

@@ -17,11 +17,13 @@ from mood.flows.parameters import resolve
 from mood.infra import prefect_server, terminal, workspace
 from mood.infra.process import ServiceError
 from mood.infra.terminal import Terminal, printable, progress
-from ood_models.errors import PartialFailure, UserError
+from ood_models.errors import PartialFailure, RateExceeded, UserError
 from ood_models.recipes import STAGES
 from ood_models.reports.tables import Table
 from ood_models.settings import (
     BenchmarkSettings,
+    FitSettings,
+    ScoreSettings,
     Settings,
     SweepSettings,
     TrainSettings,
@@ -51,13 +53,15 @@ COMMANDS = {
         TrainSettings, "mood.flows.training:train", "ood_models.reports.training:tables"
     ),
     "tune": Command(TuneSettings, "mood.flows.tune:tune", "ood_models.reports.tune:tables"),
+    "fit": Command(FitSettings, "mood.flows.fit:fit", "ood_models.reports.fit:tables"),
 }
 DEPLOYMENTS = {
+    "score": ("mood.flows.fit:score", {}),
     "one-class-sweep": (COMMANDS["sweep"].flow, {}),
     **{name: (command.flow, {}) for name, command in COMMANDS.items() if name != "sweep"},
     **{name: (COMMANDS["train"].flow, {"recipe": name}) for name in (*STAGES, "finetune")},
 }
-PLACES = {"output": "Output", "report": "Report", "scores": "Scores"}
+PLACES = {"output": "Output", "report": "Report", "scores": "Scores", "serve": "Serve"}
 
 
 def run(name: str, given: dict[str, Any], as_json: bool) -> None:
@@ -77,6 +81,28 @@ def run(name: str, given: dict[str, Any], as_json: bool) -> None:
                 if failure.summary:
                     _show(screen, failure.summary, as_json, tables)
                 raise
+
+
+def score(given: dict[str, Any], as_json: bool) -> None:
+    with _session("score") as screen:
+        settings = resolve(ScoreSettings, given)
+        from ood_models.saved.batch import score_files
+
+        summary = score_files(settings, workspace.storage(), progress)
+        _show(screen, summary, as_json, lambda summary, brief: [])
+        settings.gate(summary["rate"])
+
+
+def export(
+    run: str, out: str, name: str | None, detector: str | None, seed: int | None, overwrite: bool
+) -> None:
+    with _session("export") as screen:
+        from ood_models.saved.export import export as find
+        from ood_models.store import Artifact
+
+        bundle = find(Artifact(workspace.storage(), f"runs/{run}"), name, detector, seed)
+        bundle.save(out, overwrite)
+        screen.out.print(printable(f"Saved {bundle.spec} to {out}"), soft_wrap=True)
 
 
 def up(prefect_port: int, mlflow_port: int, ray_port: int | None) -> None:
@@ -108,7 +134,8 @@ def _show(
     places = {name: summary[key] for key, name in PLACES.items() if key in summary}
     if "mlflow_run_id" in summary:
         places["MLflow"] = f"run {summary['mlflow_run_id']}; `mood up` serves the UI"
-    for name, place in (places | {"Log": screen.log}).items():
+        places["Log"] = screen.log
+    for name, place in places.items():
         screen.out.print(printable(f"{name:<7} {place}"), soft_wrap=True)
 
 
@@ -144,6 +171,8 @@ def _session(command: str) -> Iterator[Terminal]:
         message, code = "Interrupted. Run the same command to continue.", 130
     except UserError as error:
         message, code = f"Error: {error}", 2
+    except RateExceeded as error:
+        message, code = str(error), 3
     except (PartialFailure, ServiceError) as error:
         message, code = f"Error: {error}", 1
     except Exception as error:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from ood_models.errors import UserError, unknown
-from ood_models.settings import Settings, flag
+from ood_models.settings import Options, flag
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=Options)
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Parameter:
     argument: bool = False
 
 
-def parameters(kind: type[Settings]) -> Iterator[Parameter]:
+def parameters(kind: type[Options]) -> Iterator[Parameter]:
     """The settings, then `config`. In every interface their default is None, meaning not set."""
     order = {name: position for position, name in enumerate(kind.ARGUMENTS)}
     for field in sorted(fields(kind), key=lambda field: order.get(field.name, len(order))):

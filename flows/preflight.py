@@ -5,11 +5,13 @@ from mood.infra.hardware import hardware
 from mood.infra.terminal import progress
 from ood_models.data.datasets import Source, locate
 from ood_models.plans.benchmark import plan_benchmark
+from ood_models.plans.fit import plan_saved_fit
 from ood_models.plans.sweep import plan_sweep
 from ood_models.plans.train import plan_train
 from ood_models.plans.tune import plan_tune
 from ood_models.settings import (
     BenchmarkSettings,
+    FitSettings,
     Settings,
     SweepSettings,
     TrainSettings,
@@ -26,6 +28,8 @@ def check(settings: Settings) -> None:
         plan_sweep(settings, source, machine, progress)
     elif isinstance(settings, BenchmarkSettings):
         plan_benchmark(settings, find, machine, store, progress)
+    elif isinstance(settings, FitSettings):
+        plan_saved_fit(settings, find, machine, store, progress)
     elif isinstance(settings, TuneSettings):
         plan_tune(settings, find, machine, store, progress)
     elif isinstance(settings, TrainSettings):

@@ -4,20 +4,25 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mood.infra import workspace
 from mood.infra.process import LOOPBACK, Service
+from mood.infra.terminal import say
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+T = TypeVar("T")
 LONGEST_VALUE = 6000
+_lost: set[str] = set()
 
 
 def tracking_uri() -> str:
@@ -59,6 +64,18 @@ class Run:
 
     experiment_id: str
     run_id: str
+    root_id: str  # the top-level run's
+
+    def attempt(self, action: Callable[[], T]) -> T | None:
+        """Once a flow has started, losing MLflow costs its tracking and none of its results."""
+        if self.root_id not in _lost:
+            try:
+                return action()
+            except Exception as error:  # Each kind of store and server fails in its own way.
+                traceback.print_exc()
+                _lost.add(self.root_id)
+                say(f"MLflow failed ({type(error).__name__}). The run goes on without it.")
+        return None
 
     def log(
         self,
@@ -66,55 +83,52 @@ class Run:
         metrics: Mapping[str, float] | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.entities import Param, RunTag
 
-        now = int(time.time() * 1000)
-        client().log_batch(
-            self.run_id,
-            [Metric(_key(key), value, now, 0) for key, value in (metrics or {}).items()],
-            [Param(key, _text(value)) for key, value in (params or {}).items()],
-            [RunTag(key, _text(value)) for key, value in (tags or {}).items()],
-        )
+        values = _metrics([{"step": 0, **(metrics or {})}])
+        settings = [Param(key, _text(value)) for key, value in (params or {}).items()]
+        labels = [RunTag(key, _text(value)) for key, value in (tags or {}).items()]
+        self.attempt(lambda: client().log_batch(self.run_id, values, settings, labels))
 
     def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
         """Each point holds its `step`, and the metrics' values there."""
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        values = [
-            Metric(key, value, now, int(point["step"]))
-            for point in points
-            for key, value in point.items()
-            if key != "step"
-        ]
-        client().log_batch(self.run_id, values)
+        self.attempt(lambda: client().log_batch(self.run_id, _metrics(points)))
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
-            client().log_artifacts(self.run_id, folder)
+            self.attempt(lambda: client().log_artifacts(self.run_id, folder))
+
+    def end(self, status: str) -> None:
+        self.attempt(lambda: client().set_terminated(self.run_id, status))
 
 
 @contextmanager
 def tracked(name: str, under: Run | str) -> Iterator[Run]:
     """A run in the experiment named `under`, or a child of that run. It ends as the block does."""
+
+    def create(experiment: str, **tags: str) -> str:
+        tags["mlflow.source.name"] = "mood"
+        return client().create_run(experiment, tags=tags, run_name=name).info.run_id
+
     if isinstance(under, Run):
-        experiment, tags = under.experiment_id, {"mlflow.parentRunId": under.run_id}
+        parent = {"mlflow.parentRunId": under.run_id}
+        made = under.attempt(lambda: create(under.experiment_id, **parent))
+        run = replace(under, run_id=made or uuid.uuid4().hex)
     else:
-        experiment, tags = _experiment(under), {}
-    tags["mlflow.source.name"] = "mood"
-    run = Run(experiment, client().create_run(experiment, tags=tags, run_name=name).info.run_id)
+        made = create(experiment := _experiment(under))
+        run = Run(experiment, made, made)
     try:
         yield run
     except Exception as error:
         run.log(tags={"error": error})
-        client().set_terminated(run.run_id, "FAILED")
+        run.end("FAILED")
         raise
     except BaseException:
-        client().set_terminated(run.run_id, "KILLED")
+        run.end("KILLED")
         raise
-    client().set_terminated(run.run_id)
+    run.end("FINISHED")
 
 
 def ui_server(port: int) -> Service:
@@ -124,8 +138,22 @@ def ui_server(port: int) -> Service:
     return Service("MLflow", command + artifacts, {"MLFLOW_BACKEND_STORE_URI": tracking_uri()})
 
 
+def _metrics(points: Sequence[Mapping[str, float]]) -> list[Any]:
+    from mlflow.entities import Metric
+
+    now = int(time.time() * 1000)
+    return [
+        Metric(_key(key), value, now, int(point["step"]))
+        for point in points
+        for key, value in point.items()
+        if key != "step"
+    ]
+
+
 def _key(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
+    """MLflow's keys are short relative paths of few characters."""
+    parts = (part for part in re.sub(r"[^\w./ -]", "_", name)[-240:].split("/") if part.strip("."))
+    return "/".join(parts).lstrip(".")
 
 
 def _text(value: Any) -> str:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ood_models.probing import features_of
+    from ood_models.saved.estimator import OODDetector
 
-__all__ = ["features_of"]
-_HOMES = {"features_of": "probing"}
+__all__ = ["OODDetector", "features_of"]
+_HOMES = {"features_of": "probing", "OODDetector": "saved.estimator"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,10 +5,11 @@ from fractions import Fraction
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
+from safetensors.numpy import load, save
 
 from ood_models.errors import UserError
-from ood_models.store import Artifact, parquet_bytes
+from ood_models.settings import check_tpr
+from ood_models.store import Artifact
 
 
 def _exact(rate: float) -> Fraction:
@@ -33,6 +34,7 @@ class Calibration:
         A fresh in-distribution image is then kept with probability at least `tpr`. The paper's
         plain percentile keeps fewer than that when n is small.
         """
+        check_tpr(tpr)
         rank = math.ceil((len(self.scores) + 1) * _exact(tpr))
         if rank > len(self.scores):
             raise UserError(
@@ -47,8 +49,8 @@ class Calibration:
         return (1 + n - np.searchsorted(self.scores, scores, side="left")) / (n + 1)
 
     def save(self, artifact: Artifact) -> None:
-        artifact.write({"calibration.parquet": parquet_bytes(pa.table({"score": self.scores}))})
+        artifact.write({"scores.safetensors": save({"scores": self.scores})})
 
     @classmethod
     def load(cls, artifact: Artifact) -> Self:
-        return cls(artifact.read_table("calibration.parquet")["score"].to_numpy())
+        return cls(load(artifact.read("scores.safetensors"))["scores"])

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.detectors.logits import log_sum_exp, softmax
@@ -53,6 +52,7 @@ def ece(logits: np.ndarray, labels: np.ndarray) -> float:
 
 def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """The T that gives softmax(logits / T) the least cross-entropy."""
+    from scipy.optimize import minimize_scalar  # Slow, and scoring never needs it.
 
     def loss(log_temperature: float) -> float:
         scaled = logits / np.exp(log_temperature)

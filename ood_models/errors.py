@@ -20,6 +20,10 @@ class PartialFailure(RuntimeError):
         return "\n".join(f"Class {name} failed: {why}" for name, why in self.failed.items())
 
 
+class RateExceeded(RuntimeError):
+    """More images were flagged than --fail-above allows."""
+
+
 def some(names: Iterable[str], limit: int = 12) -> str:
     """List names for a message, cutting a long list short."""
     names = list(names)

@@ -18,9 +18,9 @@ from ood_models.features import Extracted, Features
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
 from ood_models.specs import code_version
-from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
+from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
-VERSION = 2  # Raise it when a change to splits, detectors or metrics changes their results.
+VERSION = 3  # Raise it when a change to splits, detectors or metrics changes their results.
 ID = "id"
 
 _loading = threading.Lock()
@@ -48,6 +48,9 @@ class FeatureSet:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    def load_images(self) -> ImageSet:
+        return ImageSet.load(self.images)
+
     def load(self) -> Extracted:
         with _loading:  # Subflows start together, and should share one copy.
             return _load(self)
@@ -55,7 +58,7 @@ class FeatureSet:
 
 @lru_cache(maxsize=16)
 def _load(of: FeatureSet) -> Extracted:
-    return read_features(ImageSet.load(of.images), of.networks, of.runtime, of.images.store)
+    return read_features(of.load_images(), of.networks, of.runtime, of.images.store)
 
 
 @dataclass(frozen=True)
@@ -80,15 +83,27 @@ class Fitting:
         key = make_key(VERSION, what, data, self.normal, self.seed, self.tpr, inputs)
         return Artifact(self.features.images.store, f"{kind}/{key}")
 
-    def data(self) -> tuple[Features, Split | None]:
+    @property
+    def sets(self) -> list[FeatureSet]:
+        return [each for each in (self.features, self.held_out, self.noise) if each]
+
+    def normal_images(self) -> tuple[Features, ImageSet]:
+        """Images with equal features are grouped: they are one picture in two encodings."""
         extracted = self.features.load()
         features, images = extracted.features, extracted.images
         if self.normal is not None:
-            rows = images.labels == images.classes.index(self.normal)
-            features, images = features.take(rows), images.take(rows)
-        features = replace(features, noise=self.noise.load().features if self.noise else None)
+            chosen = images.labels == images.classes.index(self.normal)
+            features, images = features.take(chosen), images.take(chosen)
+        held_out, noise = (s.load().features if s else None for s in (self.held_out, self.noise))
+        if not self.held_out:
+            rows = (row for chunk in features.chunks() for row in chunk.embeddings)
+            images = images.grouped([checksum(row.tobytes())[:32] for row in rows])
+        return replace(features, held_out=held_out, noise=noise), images
+
+    def data(self) -> tuple[Features, Split | None]:
+        features, images = self.normal_images()
         if self.held_out:
-            return replace(features, held_out=self.held_out.load().features), None
+            return features, None
         return features, make_split(images.groups, images.labels, self.seed, self.tpr)
 
     def fit(self) -> Artifact:

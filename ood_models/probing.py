@@ -22,9 +22,7 @@ def features_of(images: Images, arch: str | None = None, **settings: Any) -> Fea
     `settings` are named as the flags are: `backbone`, or for your own classifier `arch` with
     `checkpoint`, `image_size`, `mean`, `std` and `class_order` (the names, in logit order).
     """
-    chosen = ClassifierSettings(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()}
-    )
+    chosen = ClassifierSettings.of(**settings)
     runtime = choose_runtime(chosen.device, chosen.precision)
     with tempfile.TemporaryDirectory() as store:
         if arch:

@@ -48,6 +48,12 @@ def code_file(spec: str) -> Path | None:
     return Path(f"{file}.py").expanduser().absolute() if found else None
 
 
+def absolute(spec: str) -> str:
+    """The same text, naming any file so that it is found from anywhere."""
+    file = code_file(spec)
+    return f"{file}:{spec.partition('.py:')[2]}" if file else spec
+
+
 def code_version(spec: str) -> str:
     """Changes when the user's file does."""
     file = code_file(spec)

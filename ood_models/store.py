@@ -108,7 +108,7 @@ class Artifact:
         return list(self._checksums())
 
     def read(self, name: str) -> bytes:
-        expected = self._checksums()[name]
+        expected = self._checksums().get(name)
         data = self._bytes(name)
         if checksum(data) != expected:
             raise MissingArtifact(f"{self.location(name)} is damaged")

@@ -20,9 +20,11 @@ from ood_models.networks.runtime import Runtime
 from ood_models.reports import benchmark, sweep
 from ood_models.reports.records import ArmScores, ClassScores, Summary
 from ood_models.reports.tables import Table, markdown
+from ood_models.saved.export import FITTED, record
 from ood_models.settings import Settings
 from ood_models.store import Artifact, json_bytes, parquet_bytes
 
+SCORES = "scores.parquet"
 PACKAGES = ("mood-ood", "torch", "timm", "numpy", "pillow", "prefect", "mlflow", "ray")
 
 
@@ -70,7 +72,9 @@ def publish(
     bulk: Mapping[str, bytes] | None = None,
 ) -> Summary:
     """Write the run's folder first, so that a tracking failure cannot cost the results."""
-    folder, files = run_folder(run), {**files, "summary.json": json_bytes(summary)}
+    folder = run_folder(run)
+    summary = summary | ({"scores": folder.location(SCORES)} if bulk else {})
+    files = {**files, "summary.json": json_bytes(summary)}
     folder.write(files | dict(bulk or {}))
     run.log(metrics=metrics, tags={"results": folder.location()})
     run.log_files(files)
@@ -78,36 +82,45 @@ def publish(
     return summary
 
 
-def _completed(run: Run, summary: Summary, sets: Iterable[FeatureSet]) -> Summary:
+def completed(run: Run, summary: Summary, sets: Iterable[FeatureSet]) -> Summary:
     unreadable = {name: why for each in sets for name, why in each.load().unreadable.items()}
     return summary | {
         "report": run_folder(run).location("report.html"),
-        "scores": run_folder(run).location("scores.parquet"),
         "mlflow_run_id": run.run_id,
         "unreadable": unreadable,
         "notes": summary["notes"] + unreadable_note(unreadable),
     }
 
 
-def _scores(parts: Iterable[pa.Table]) -> dict[str, bytes]:
-    return {"scores.parquet": parquet_bytes(parts)}
+def _bulk(results: Sequence[ClassScores], scores: Iterable[pa.Table]) -> dict[str, bytes]:
+    """The files that stay out of MLflow: every image's score, and what `mood export` reads."""
+    fitted = [
+        {"name": result.name} | record(scored.fitting)
+        for result in results
+        for scored in result.by_detector.values()
+    ]
+    return {SCORES: parquet_bytes(scores), FITTED: json_bytes(fitted)}
 
 
 @task(**RETRIED)
 def aggregate_sweep(run: Run, about: Summary, results: list[ClassScores]) -> Summary:
     sets = dict.fromkeys(each for result in results for each in result.sets)
-    summary = _completed(run, sweep.summarise(about, results), sets)
+    summary = completed(run, sweep.summarise(about, results), sets)
     means = mlflow_metrics({each["detector"]: each["mean"] for each in summary["detectors"]})
     # A mean over fewer classes than were asked for must not pass for the sweep's result.
     metrics = None if about["failed"] else means
     files, tables = sweep.files(summary, results), sweep.tables(summary)
-    return publish(run, summary, files, metrics, tables, _scores(sweep.score_tables(results)))
+    return publish(
+        run, summary, files, metrics, tables, _bulk(results, sweep.score_tables(results))
+    )
 
 
 @task(**RETRIED)
 def aggregate_benchmark(run: Run, about: Summary, results: list[ArmScores]) -> Summary:
     sets = [each for result in results for each in result.sets]
-    summary = _completed(run, benchmark.summarise(about, results), sets)
+    summary = completed(run, benchmark.summarise(about, results), sets)
     files, tables = benchmark.files(summary, results), benchmark.tables(summary)
     metrics = benchmark.metrics(summary, results[0].name)
-    return publish(run, summary, files, metrics, tables, _scores(benchmark.score_tables(results)))
+    return publish(
+        run, summary, files, metrics, tables, _bulk(results, benchmark.score_tables(results))
+    )

@@ -33,6 +33,11 @@ class Source:
     name: str
     path: Path
 
+    @classmethod
+    def at(cls, name: str) -> "Source":
+        path = _existing(name)
+        return cls(text(path.stem if path.is_file() else path.name), path)
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -54,8 +59,7 @@ def locate(
         if imagenet and data.startswith("imagenet"):
             return Source(data, _existing(imagenet))
         return Source(data, CATALOG[data].fetch(downloads / data, progress))
-    path = _existing(data)
-    return Source(text(path.stem if path.is_file() else path.name), path)
+    return Source.at(data)
 
 
 def _existing(name: str) -> Path:
@@ -85,6 +89,8 @@ def open_images(source: Source, split: tuple[str, ...], labelled: bool = False) 
     """A dataset's TRAIN or TEST split or, where there are no splits, all the images there."""
     path = source.path
     if path.is_file():
+        if path.suffix.lower() not in (".parquet", *LISTS):
+            raise UserError(f"{path} is not a folder, a Parquet file or a CSV list of images.")
         found: list[Path] | Path = [path] if path.suffix.lower() == ".parquet" else path
         return _read(replace(source, path=path.parent), found, labelled)
     if any(_find(path, names) for names in (split, TRAIN, TEST)):

@@ -135,14 +135,14 @@ class ImageSet:
         return self.digests if self.known_groups is None else self.known_groups
 
     def grouped(self, names: Sequence[str]) -> Self:
-        """Images with the same name stay together, as do copies. An empty name joins nothing."""
+        """Images with the same name stay together too. An empty name joins nothing."""
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
         labels = [
-            f"group {name}" if name else own for name, own in zip(names, self.digests, strict=True)
+            f"group {name}" if name else own for name, own in zip(names, self.groups, strict=True)
         ]
-        nodes, ends = np.unique([*self.digests, *labels], return_inverse=True)
+        nodes, ends = np.unique([*self.groups, *labels], return_inverse=True)
         links = coo_array((np.ones(len(self)), tuple(ends.reshape(2, -1))), (len(nodes),) * 2)
         parts = connected_components(links, directed=False)[1]
         first = np.unique(parts, return_index=True)[1]

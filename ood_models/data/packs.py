@@ -18,18 +18,24 @@ def pack(images: ImageSet, store: str) -> ImageSet:
     """The same images, read from `store`."""
     if images.store == store:
         return images
-    copied = _write(images.verified(), store)
-    return replace(copied, ids=images.ids, labels=images.labels, classes=images.classes)
+    copied = pack_encoded(images.verified(), store)
+    return replace(
+        copied,
+        ids=images.ids,
+        labels=images.labels,
+        classes=images.classes,
+        known_groups=images.known_groups,
+    )
 
 
 def noise_images(store: str, side: int) -> ImageSet:
     """Pixels from N(0.5, 1), clipped: OOD data for choosing settings that no test set supplies."""
     random = np.random.default_rng(0)
     draws = (random.normal(127.5, 255, (side, side, 3)) for _ in range(NOISE_IMAGES))
-    return _write((png(pixels.clip(0, 255).astype("u1")) for pixels in draws), store)
+    return pack_encoded((png(pixels.clip(0, 255).astype("u1")) for pixels in draws), store)
 
 
-def _write(encoded: Iterable[Encoded], store: str) -> ImageSet:
+def pack_encoded(encoded: Iterable[Encoded], store: str) -> ImageSet:
     keys: list[str] = []
     digests: list[str] = []
     sizes: list[int] = []

@@ -37,27 +37,31 @@ def fewest_images(tpr: float, to_fit: int = 2) -> int:
     return max(images_needed(tpr), math.ceil(to_fit * FOLDS / (FOLDS - 1)))
 
 
-def make_split(digests: np.ndarray, labels: np.ndarray, seed: int, tpr: float) -> Split:
-    """Hold out a tenth of each class, or cross-fit where a tenth is too few to calibrate.
-
-    Copies of one image stay on one side and count once for calibration. An image's side depends
-    on its content and the seed, not on the order of the files.
-    """
-    distinct, first, copy_of = np.unique(digests, return_index=True, return_inverse=True)
-    needed = fewest_images(tpr)
-    if len(distinct) < needed:
-        raise UserError(
-            f"{len(distinct)} distinct readable images cannot calibrate a threshold that keeps "
-            f"{tpr:g} of them; it takes {needed}. Add images or lower --tpr."
-        )
+def fold_numbers(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """Each image's fold, which depends on its content and the seed, not on the files' order."""
+    distinct, first, member_of = np.unique(groups, return_index=True, return_inverse=True)
     fold = np.empty(len(distinct), dtype=int)
     fold[_shuffled(distinct, labels[first], seed)] = np.arange(1, len(distinct) + 1) % FOLDS
-    folds = [
-        (np.flatnonzero(fold[copy_of] != k), np.sort(first[fold == k])) for k in np.unique(fold)
-    ]
-    if len(distinct) // FOLDS >= max(SMALLEST_HOLDOUT, needed):
+    return fold[member_of]
+
+
+def make_split(groups: np.ndarray, labels: np.ndarray, seed: int, tpr: float) -> Split:
+    """Hold out a tenth of each class, or cross-fit where a tenth is too few to calibrate.
+
+    A group, such as the copies of an image, stays on one side and counts once for calibration.
+    """
+    first, needed = np.sort(np.unique(groups, return_index=True)[1]), fewest_images(tpr)
+    if len(first) < needed:
+        raise UserError(
+            f"{len(first)} distinct readable images cannot calibrate a threshold that keeps "
+            f"{tpr:g} of them; it takes {needed}, where a group or a set of copies counts as "
+            "one. Add images or lower --tpr."
+        )
+    fold = fold_numbers(groups, labels, seed)
+    folds = [(np.flatnonzero(fold != k), first[fold[first] == k]) for k in np.unique(fold)]
+    if len(first) // FOLDS >= max(SMALLEST_HOLDOUT, needed):
         return Split(folds[0][0], folds[:1])
-    return Split(np.arange(len(digests)), folds)
+    return Split(np.arange(len(groups)), folds)
 
 
 def hold_out(
@@ -67,9 +71,12 @@ def hold_out(
 
     A trained network cannot be cross-fitted, so a small set gives up more than a tenth.
     """
-    distinct, first = np.unique(images.digests, return_index=True)
+    distinct, first = np.unique(images.groups, return_index=True)
     order = _shuffled(distinct, images.labels[first], seed)
-    unseen = first[[row for row in order if distinct[row] not in seen]]
+    known = {
+        group for group, name in zip(images.groups, images.digests, strict=True) if name in seen
+    }
+    unseen = first[[row for row in order if distinct[row] not in known]]
     needed = images_needed(tpr)
     if len(unseen) < needed or len(distinct) < needed + FEWEST_TO_TRAIN:
         raise UserError(
@@ -79,7 +86,8 @@ def hold_out(
         )
     count = min(max(len(distinct) // FOLDS, needed), len(unseen))
     held_out = images.take(np.sort(unseen[np.arange(1, count + 1) * len(unseen) // count - 1]))
-    return images.without(set(held_out.digests)), held_out
+    apart = set(held_out.groups)
+    return images.take(np.array([group not in apart for group in images.groups])), held_out
 
 
 def _shuffled(digests: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from ood_models.networks.network import Network
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.resolve import describe
 from ood_models.networks.weights import fingerprint, read_weights
-from ood_models.specs import code_file
+from ood_models.specs import absolute
 from ood_models.store import Artifact, make_key
 
 
@@ -23,9 +23,7 @@ def import_classifier(
 ) -> Network:
     """`arch` is a name, `module:factory` or `file.py:factory`; `classes` are in logit order."""
     if ":" in arch:
-        file = code_file(arch)
-        factory = f"{file}:{arch.rpartition(':')[2]}" if file else arch
-        network = Network(arch, factory, "", "", preprocessing)
+        network = Network(arch, absolute(arch), "", "", preprocessing)
     else:
         network = describe(arch, preprocessing.size)
     path, args = Path(checkpoint).expanduser(), network.model_args | {"num_classes": len(classes)}

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -50,6 +50,11 @@ class Encoder:
     def embed(self, images: Iterable[Encoded]) -> Generator[Embedding, None, None]:
         """For each image in order, its (d,) float32 embedding or why it has none."""
         cores, images = torch.get_num_threads(), iter(images)
+        first = list(islice(images, self.batch_size + 1))
+        if len(first) <= self.batch_size:  # A lone batch has every core to itself.
+            yield from self._embed_batch(first) if first else ()
+            return
+        images = chain(first, images)
         pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
         pending: deque[Future[list[Embedding]]] = deque()
         try:

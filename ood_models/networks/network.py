@@ -15,7 +15,7 @@ from ood_models.errors import UserError
 from ood_models.features import Head, HeadKind
 from ood_models.networks.architectures import create
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.networks.weights import WEIGHTS, from_beit_pretraining, read_weights
+from ood_models.networks.weights import WEIGHTS, fingerprint, from_beit_pretraining, read_weights
 from ood_models.specs import code_version
 from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
@@ -68,7 +68,7 @@ class Network:
 
     def seen(self) -> set[str]:
         """The digests of the images that our own training stages showed it."""
-        if isinstance(self.weights, str):
+        if isinstance(self.weights, str) or SEEN not in self.weights.names():
             return set()
         return set(self.weights.read_table(SEEN)["digest"].to_pylist())
 
@@ -89,10 +89,9 @@ class Network:
             saved = replace(self, head_kind=head.kind, head_scale=head.scale)
         about = asdict(saved) | {"fingerprint": make_key(*map(checksum, files.values()))}
         del about["weights"], about["perturbation"]
-        digests = pa.table({"digest": pa.array(sorted(seen), pa.string())})
-        artifact.write(
-            {**files, ABOUT: json_bytes(about), SEEN: parquet_bytes(digests), **(more or {})}
-        )
+        if seen:
+            files[SEEN] = parquet_bytes(pa.table({"digest": sorted(seen)}))
+        artifact.write({**files, ABOUT: json_bytes(about), **(more or {})})
         return self.load(artifact)
 
     def portable(self, store: str) -> Self:
@@ -106,14 +105,26 @@ class Network:
 
     @classmethod
     def load(cls, artifact: Artifact) -> Self:
-        about = artifact.read_json(ABOUT)
-        steps = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in about["preprocessing"].items()
-        }
-        about |= {"preprocessing": Preprocessing(**steps), "classes": tuple(about["classes"])}  # type: ignore[arg-type]
-        return cls(weights=artifact, **about)
+        return replace(cls.of(artifact.read_json(ABOUT) | {"weights": ""}, ""), weights=artifact)
+
+    @classmethod
+    def of(cls, about: Mapping[str, Any], store: str) -> Self:
+        """From its fields as JSON. Saved weights are looked for in `store`."""
+        values, steps = (
+            {
+                name: tuple(value) if isinstance(value, list) else value
+                for name, value in each.items()
+            }
+            for each in (about, about["preprocessing"])
+        )
+        if not isinstance(about["weights"], str):
+            was = Artifact(**about["weights"])
+            values["weights"] = Artifact(store, was.key) if was.key else was
+        return cls(**values | {"preprocessing": Preprocessing(**steps)})  # type: ignore[arg-type]
 
     def _build_released(self, file: str, args: dict[str, Any]) -> torch.nn.Module:
+        if self.fingerprint not in ("", fingerprint(Path(file))):
+            raise UserError(f"{file} has changed since it was used. Run the command again.")
         state = from_beit_pretraining(read_weights(Path(file)))
         config = timm.models.get_pretrained_cfg(self.architecture)
         heads = (config and config.classifier) or ()

@@ -212,7 +212,9 @@ def _unseen(
             "Pass --calibration DATA to score them all."
         )
         return test, calibration
-    calibration = calibration_images(find(settings.calibration), train, settings.tpr)
+    calibration = calibration_images(
+        open_images(find(settings.calibration), TEST), train, settings.tpr
+    )
     if set(calibration.digests) & set(test.digests):
         raise UserError("--calibration holds ID test images. Leave it out to use a tenth of them.")
     return test, calibration

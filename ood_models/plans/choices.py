@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ood_models.calibration import Calibration
-from ood_models.data.datasets import TEST, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError, some, unknown
 from ood_models.networks.classifier import import_classifier
@@ -30,15 +29,14 @@ def chosen_classes(names: Sequence[str], images: ImageSet) -> tuple[str, ...]:
     return tuple(name for name in known if name in names)
 
 
-def calibration_images(source: Source, train: ImageSet, tpr: float) -> ImageSet:
+def calibration_images(images: ImageSet, train: ImageSet, tpr: float) -> ImageSet:
     """The user's own held-out images. Labels count only if they are the training data's."""
-    images = open_images(source, TEST)
     if seen := len(images) - len(images.without(set(train.digests))):
         raise UserError(
             f"{seen:,} images in --calibration are also training images. A threshold set on "
             "images that a classifier has seen flags too many fresh ones. Remove them."
         )
-    images = images.take(np.sort(np.unique(images.digests, return_index=True)[1]))
+    images = images.take(np.sort(np.unique(images.groups, return_index=True)[1]))
     Calibration(np.zeros(len(images))).threshold(tpr)
     if set(images.classes) <= set(train.classes):
         return images.relabelled(train.classes)
@@ -77,6 +75,8 @@ def own_classifier(
     ):
         raise UserError("--mean and --std take one value or three, for pixels from 0 to 1.")
     named = {("sorted",): sorted(classes), ("dataset",): list(classes)}
+    if settings.class_order in named and not classes:
+        raise UserError("These images have no classes, so list them all in --class-order.")
     order = named.get(settings.class_order) or [
         unicodedata.normalize("NFC", name) for name in settings.class_order
     ]

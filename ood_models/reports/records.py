@@ -58,8 +58,7 @@ class ClassScores:
 
     @property
     def sets(self) -> Iterator[FeatureSet]:
-        fitting = self.first.fitting
-        yield from filter(None, (fitting.features, fitting.held_out, *self.first.tests.values()))
+        yield from (*self.first.fitting.sets, *self.first.tests.values())
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+FORMULA_STARTS = ("=", "+", "-", "@")
 HEADINGS = {
     "auroc": "AUROC",
     "interval": "95% interval",
@@ -30,6 +31,7 @@ class Table:
     rows: list[list[str]]
     totals: int = 0  # how many of the last rows are means
     labels: int = 1  # how many of the first columns are names, not figures
+    note: str = ""
 
 
 def percent(figures: Mapping[str, Any], key: str) -> str:
@@ -48,7 +50,7 @@ def metric_table(
     totals: int,
 ) -> Table:
     cells = [[name, *(percent(figures, key) for key in keys)] for name, figures in rows]
-    return Table(title, [first, *(HEADINGS[key] for key in keys)], cells, totals)
+    return Table(title, [first, *(HEADINGS[key] for key in keys)], cells, totals, note=LEGEND)
 
 
 def markdown(tables: Iterable[Table], headline: str) -> str:
@@ -71,10 +73,10 @@ def _plain(text: str) -> str:
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
     """CSV that a spreadsheet opens in any script, and in which no text runs as a formula."""
     out = io.StringIO()
-    csv.writer(out).writerows([_inert(cell) for cell in row] for row in rows)
+    csv.writer(out).writerows([inert(cell) for cell in row] for row in rows)
     return out.getvalue().encode("utf-8-sig")
 
 
-def _inert(cell: Any) -> Any:
-    runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+def inert(cell: Any) -> Any:
+    runs = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
     return f"'{cell}" if runs else cell

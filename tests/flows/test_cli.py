@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import running
 from mood.flows.cli import app
+from ood_models import OODDetector
 from running import mood, mood_json, prefect_rows, processes_of, wait_until
 from samples import class_folders
 
@@ -112,6 +113,11 @@ class TestEmbeddedSweep:
         assert "<b>x" not in report.read_text()
         with report.with_name("results.csv").open(encoding="utf-8-sig") as file:
             assert {row["class"] for row in csv.DictReader(file)} == {NAMES[0], "'=1+1", NAMES[2]}
+
+    def test_a_classes_detector_can_be_exported(self, ran, tmp_path):
+        words = ["export", ran.summary["mlflow_run_id"], "--out", tmp_path, "--class", NAMES[1]]
+        assert mood(ran.home, *words).returncode == 0
+        assert OODDetector.load(tmp_path).predict(ran.root / "data/test" / NAMES[0]).all()
 
     def test_nothing_is_left_running_or_lying_about(self, ran):
         assert not processes_of(ran.home)

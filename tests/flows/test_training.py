@@ -15,8 +15,11 @@ from mood.flows.sweep import one_class_sweep
 from mood.flows.training import train
 from mood.flows.tune import tune
 from mood.infra import workspace
+from ood_models import OODDetector
 from ood_models.data.imageset import digest
 from ood_models.errors import UserError
+from ood_models.saved.export import export
+from ood_models.store import Artifact
 from samples import class_folders, flat_folder
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("services")]
@@ -60,7 +63,7 @@ def test_all_four_stages_then_the_benchmark(data):
     assert (again["extracted"], again["results"][0]["auroc"]) == (0, first["auroc"])
 
 
-def test_dml_plus_trains_two_networks_and_reports_diagnostics(data):
+def test_dml_plus_trains_two_networks_and_reports_diagnostics(data, tmp_path):
     detectors = ["dml-plus", "mnc", "dml", "odin"]
     summary = benchmark(**data, method="dml-plus", preset="tiny", detector=detectors)
     assert [row["detector"] for row in summary["results"]] == detectors
@@ -69,6 +72,16 @@ def test_dml_plus_trains_two_networks_and_reports_diagnostics(data):
     logged = children(summary)["mcf + mnc"].data.metrics
     assert logged["mnc/wfc"] == classifiers["mnc"]["wfc"] > 0
     assert {"mcf/cfc", "summed logits/ece_scaled"} < logged.keys()
+
+    scores = pq.read_table(summary["scores"]).to_pandas()
+    for name in ("dml-plus", "odin"):
+        export(
+            Artifact(workspace.storage(), f"runs/{summary['mlflow_run_id']}"), None, name, None
+        ).save(tmp_path / name)
+        expected = scores[(scores.detector == name) & (scores.set == "yellow")].score
+        assert OODDetector.load(tmp_path / name).score(data["ood"]) == pytest.approx(
+            expected, rel=0.01
+        )
 
 
 def test_two_workers_give_the_weights_of_one(data):

@@ -1,0 +1,43 @@
+"""A detector from the user's own images, and scoring files with it."""
+
+from pathlib import Path
+
+from mood.flows.entry import entry_flow, flow_tags
+from mood.infra.hardware import hardware
+from mood.infra.terminal import record
+from mood.infra.tracking import tracked
+from mood.tasks import detection
+from mood.tasks.features import extract_features
+from mood.tasks.results import provenance
+from mood.tasks.saving import prepare_fit, report_fit, save_detector, score_batch
+from ood_models.reports.records import Summary
+from ood_models.settings import FitSettings, ScoreSettings
+
+
+@entry_flow(FitSettings)
+def fit(settings: FitSettings) -> Summary:
+    """Make a calibrated detector from your own images."""
+    fitting, ood = prepare_fit(settings)
+    networks, machine = fitting.features.networks, hardware(settings)
+    facts = {
+        "detector": fitting.detector,
+        "train_fingerprint": fitting.features.load_images().fingerprint,
+    }
+    params = provenance(settings, networks[0], machine.runtime, facts)
+    with tracked(Path(settings.out).name, "fit") as run:
+        run.log(params, tags=flow_tags())
+        lists = [each.images for each in (*fitting.sets, *ood.values())]
+        _, extracted = extract_features(lists, networks, machine)
+        detection.fit(fitting)
+        detection.calibrate(fitting)
+        about = {"extracted": extracted, "notes": [], "provenance": params}
+        return report_fit(run, about | save_detector(fitting, settings, run), fitting, ood)
+
+
+@entry_flow(ScoreSettings)
+def score(settings: ScoreSettings) -> Summary:
+    """Score images with a saved detector."""
+    summary = score_batch(settings)
+    record("\n".join([summary["headline"], *summary["notes"]]))
+    settings.gate(summary["rate"])
+    return summary

@@ -1,0 +1,185 @@
+"""All that it takes to judge an image, and the folder that holds it."""
+
+import shutil
+import tempfile
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ood_models.calibration import Calibration
+from ood_models.data.imageset import Encoded
+from ood_models.detectors import Detector, make_detector
+from ood_models.diagnostics import predicted
+from ood_models.errors import UserError, some
+from ood_models.features import Features, Head
+from ood_models.networks.encoder import Embedding, Encoder
+from ood_models.networks.network import Network
+from ood_models.networks.runtime import choose_runtime
+from ood_models.specs import code_file
+from ood_models.store import MANIFEST, Artifact, json_bytes, make_key
+
+ABOUT, NORMAL = "detector.json", "normal.json"
+PARTS = (ABOUT, NORMAL, MANIFEST, "state", "calibration", "network-0", "network-1", "code")
+ROWS_AT_ONCE = 64
+
+Row = dict[str, Any]
+Place = tuple[str, int]
+"""An image's file, and its row there if that is Parquet."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    spec: str
+    detector: Detector
+    calibration: Calibration
+    tpr: float
+    networks: tuple[Network, ...]
+    precision: str  # Scores move a little with it, so the calibration's is kept.
+    normal: list[Place] = field(default_factory=list)  # where some training images were
+    device: str = "auto"
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.networks[0].classes
+
+    @property
+    def key(self) -> str:
+        """Changes whenever the rows would."""
+        networks = [each.identity for each in self.networks]
+        return make_key(
+            self.spec, self.calibration.scores.tolist(), self.tpr, networks, self.precision
+        )
+
+    @cached_property
+    def _loaded(self) -> list[tuple[Encoder, Head | None]]:
+        runtime = choose_runtime(self.device, self.precision)
+        return [(Encoder(network, runtime), network.head()) for network in self.networks]
+
+    def rows(
+        self, images: Iterable[Encoded], tpr: float | None = None
+    ) -> Generator[Row, None, None]:
+        """For each image: score, p_value, is_ood and any class; or, if it is unreadable, error."""
+        threshold = self.calibration.threshold(self.tpr if tpr is None else tpr)
+        copies = tee(images, len(self.networks))
+        streams = [
+            encoder.embed(each) for (encoder, _), each in zip(self._loaded, copies, strict=True)
+        ]
+        with closing(streams[0]), closing(streams[-1]):
+            embedded = zip(*streams, strict=True)
+            while batch := list(islice(embedded, ROWS_AT_ONCE)):
+                judged = self._judge([e for e in batch if isinstance(e[0], np.ndarray)], threshold)
+                for first, *_ in batch:
+                    yield next(judged) if isinstance(first, np.ndarray) else {"error": str(first)}
+
+    def _judge(self, embedded: list[tuple[Embedding, ...]], threshold: float) -> Iterator[Row]:
+        name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
+        first, *second = (
+            Features(np.array(rows), np.zeros(len(rows), int), name, head)
+            for rows, (_, head) in zip(zip(*embedded, strict=True), self._loaded, strict=True)
+        )
+        features = replace(first, second=second[0] if second else None)
+        scores = self.detector.score(features)
+        columns = {
+            "score": scores,
+            "p_value": self.calibration.p_values(scores),
+            "is_ood": scores > threshold,
+        }
+        if self.classes:
+            columns["class"] = np.array(self.classes)[predicted(features)]
+        for values in zip(*(column.tolist() for column in columns.values()), strict=True):
+            yield dict(zip(columns, values, strict=True))
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """The folder appears whole, and an old detector stays until the new one is written."""
+        folder = check_destination(folder, overwrite)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+            self._write(new := Path(scratch, "new"))
+            if check_destination(folder, overwrite).exists():
+                folder.rename(Path(scratch, "old"))
+            new.rename(folder)
+
+    def _write(self, folder: Path) -> None:
+        root, fingerprints = Artifact.at(folder), []
+        self.detector.save(root / "state")
+        self.calibration.save(root / "calibration")
+        for number, network in enumerate(self.networks):
+            own = replace(network, architecture=_with_code(network.architecture, folder, "network"))
+            fingerprints.append(
+                own.save(root / f"network-{number}", network.build(), network.head()).fingerprint
+            )
+        about = {
+            "detector": _with_code(self.spec, folder, "detector"),
+            "tpr": self.tpr,
+            "precision": self.precision,
+            "networks": fingerprints,
+            "features_of": [each.fingerprint for each in self.networks],  # for the feature cache
+        }
+        root.write({ABOUT: json_bytes(about), NORMAL: json_bytes(self.normal)})
+
+    @classmethod
+    def load(cls, folder: str | Path, trust_code: bool = False) -> Self:
+        root = Artifact.at(folder)
+        try:
+            about, normal = root.read_json(ABOUT), root.read_json(NORMAL)
+            networks = [Network.load(root / f"network-{n}") for n in range(len(about["networks"]))]
+            if [each.fingerprint for each in networks] != about["networks"]:
+                raise UserError(f"{folder} holds a network that its detector was not fitted with.")
+            spec = _found_code(
+                about["detector"], folder, trust_code, bool(code_file(about["detector"]))
+            )
+            detector = make_detector(spec).load(root / "state")
+            calibration = Calibration.load(root / "calibration")
+        except OSError as error:
+            raise UserError(f"{folder} is not a whole saved detector: {error}.") from error
+        for number, network in enumerate(networks):
+            name = network.architecture
+            foreign = ":" in name and not name.startswith("torchvision.models:")
+            architecture = _found_code(name, folder, trust_code, foreign)
+            networks[number] = replace(
+                network,
+                fingerprint=about["features_of"][number],
+                architecture=architecture,
+                perturbation=detector.perturbation,
+            )
+        places = [(file, row) for file, row in normal]
+        return cls(
+            spec, detector, calibration, about["tpr"], tuple(networks), about["precision"], places
+        )
+
+
+def check_destination(folder: str | Path, overwrite: bool) -> Path:
+    if "://" in str(folder):
+        raise UserError("A detector is saved to a local folder. Copy it elsewhere from there.")
+    folder = Path(folder).expanduser().resolve()
+    if any(each.is_file() for each in (folder, *folder.parents)):
+        raise UserError(f"{folder} is a file, or inside one. Name a new folder.")
+    held = [path.name for path in folder.glob("*") if path.name != ".DS_Store"]
+    if others := [name for name in held if name not in PARTS or ABOUT not in held]:
+        raise UserError(f"{folder} holds other files ({some(others, 3)}). Name a new folder.")
+    if held and not overwrite:
+        raise UserError(f"{folder} already holds a detector. Pass --overwrite to replace it.")
+    return folder
+
+
+def _with_code(spec: str, folder: Path, kind: str) -> str:
+    """Copy the user's file into the folder, and name it from there."""
+    if not (file := code_file(spec)):
+        return spec
+    (folder / "code").mkdir(exist_ok=True)
+    shutil.copyfile(file, folder / "code" / f"{kind}.py")
+    return f"code/{kind}.py:{spec.partition('.py:')[2]}"
+
+
+def _found_code(spec: str, folder: str | Path, trusted: bool, runs_code: bool) -> str:
+    if runs_code and not trusted:
+        raise UserError(
+            f"This detector runs its author's code ({spec}). If you trust it, pass --trust-code."
+        )
+    return f"{folder}/{spec}" if code_file(spec) else spec

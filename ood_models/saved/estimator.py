@@ -1,0 +1,129 @@
+"""Fit, score, predict, save and load from Python."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ood_models.data.datasets import TEST, TRAIN, Source, open_images
+from ood_models.data.imageset import ImageSet
+from ood_models.data.inputs import Images, encoded_images
+from ood_models.data.packs import pack_encoded
+from ood_models.errors import UserError, some
+from ood_models.extraction import extract
+from ood_models.networks.runtime import choose_runtime
+from ood_models.plans.fit import plan_fit
+from ood_models.saved.bundle import Bundle, Row
+from ood_models.saved.export import bundle_of, record
+from ood_models.settings import FitSettings
+
+
+class OODDetector:
+    """Learns what normal images look like, and flags those that are not.
+
+    `settings` are `mood fit`'s flags: `tpr`, `preset`, `backbone`, `detector` and so on. Images
+    are paths (to files, folders, lists or Parquet), encoded bytes, PIL images, or arrays of
+    (height, width[, channels]). With `cache`, a folder, features outlive this object.
+    """
+
+    def __init__(self, cache: str | Path | None = None, **settings: Any) -> None:
+        self.settings, self.cache = FitSettings.of(**settings), cache
+        self.unreadable_: dict[str, str] = {}
+        self._bundle: Bundle | None = None
+
+    def fit(
+        self,
+        images: Images,
+        labels: Sequence[Any] | None = None,
+        groups: Sequence[Any] | None = None,
+        calibration: Images | None = None,
+    ) -> Self:
+        """Images that share a group never straddle fitting and calibration.
+
+        Unreadable ones are left out with a warning, and listed in `unreadable_`.
+        """
+        scratch = tempfile.TemporaryDirectory()
+        store = str(Path(self.cache or scratch.name).expanduser().absolute())
+        train, calibration = (
+            _as_set(images, TRAIN, store),
+            self.settings.calibration if calibration is None else calibration,
+        )
+        if any(each is not None and len(each) != len(train) for each in (labels, groups)):
+            raise UserError(f"Labels and groups need one value for each of {len(train)} images.")
+        if labels is not None:
+            classes, numbers = np.unique(labels, return_inverse=True)
+            train = replace(train, labels=numbers, classes=tuple(map(str, classes)))
+        if groups is not None:
+            train = train.grouped(list(map(str, groups)))
+        held_out = None if calibration is None else _as_set(calibration, TEST, store)
+        runtime = choose_runtime(self.settings.device, self.settings.precision)
+        fitting = plan_fit(self.settings, train, held_out, runtime, store)
+        extract(
+            [ImageSet.load(s.images) for s in fitting.sets],
+            fitting.features.networks[0],
+            runtime,
+            store,
+        )
+        fitting.calibrate()
+        self.unreadable_ = {
+            name: why for s in fitting.sets for name, why in s.load().unreadable.items()
+        }
+        if self.unreadable_:
+            warnings.warn(f"Left out as unreadable: {_named(self.unreadable_)}", stacklevel=2)
+        self._bundle = replace(bundle_of(record(fitting), store), device=runtime.device)
+        self._scratch = scratch  # It may hold the network.
+        return self
+
+    def rows(self, images: Images, tpr: float | None = None) -> list[Row]:
+        """Each image's `path`, then `score`, `p_value`, `is_ood` and any `class`, or `error`."""
+        names, encoded = encoded_images(images)
+        rows = self._fitted.rows(encoded, tpr)
+        return [{"path": name} | row for name, row in zip(names, rows, strict=True)]
+
+    def score(self, images: Images) -> np.ndarray:
+        """Higher is more OOD. An unreadable image is an error here; `rows` reports it instead."""
+        return self._column(images, "score", None).astype(float)
+
+    def predict(self, images: Images, tpr: float | None = None) -> np.ndarray:
+        """True where an image is OOD."""
+        return self._column(images, "is_ood", tpr).astype(bool)
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        self._fitted.save(folder, overwrite)
+
+    @classmethod
+    def load(cls, folder: str | Path, trust_code: bool = False, device: str = "auto") -> Self:
+        loaded = cls()
+        loaded._bundle = replace(Bundle.load(folder, trust_code), device=device)
+        return loaded
+
+    @property
+    def _fitted(self) -> Bundle:
+        if self._bundle is None:
+            raise UserError("This detector has not been fitted.")
+        return self._bundle
+
+    def _column(self, images: Images, name: str, tpr: float | None) -> np.ndarray:
+        rows = self.rows(images, tpr)
+        if errors := {row["path"]: row["error"] for row in rows if "error" in row}:
+            raise UserError(f"Unreadable: {_named(errors)}. Use rows() to score the others.")
+        return np.array([row[name] for row in rows])
+
+
+def _named(errors: dict[str, str]) -> str:
+    return some((f"{name} ({why})" for name, why in errors.items()), 5)
+
+
+def _as_set(images: Images, split: tuple[str, ...], store: str) -> ImageSet:
+    """One path is opened as `mood fit` opens it, so that class folders give labels."""
+    if isinstance(images, ImageSet):
+        return images
+    if isinstance(images, str | PathLike):
+        return open_images(Source.at(str(images)), split)
+    names, encoded = encoded_images(images)
+    return replace(pack_encoded(encoded, store), ids=np.array(names, dtype=object))

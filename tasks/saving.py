@@ -1,0 +1,60 @@
+"""The tasks of a detector that is made to be used: planned, saved, logged and run over files."""
+
+from functools import partial
+from pathlib import Path
+
+from prefect import task
+
+from mood.infra import workspace
+from mood.infra.hardware import hardware
+from mood.infra.model_logging import log_model, serving_command
+from mood.infra.terminal import progress
+from mood.infra.tracking import Run
+from mood.tasks.data import download
+from mood.tasks.options import ONCE, RETRIED
+from mood.tasks.results import completed, publish
+from ood_models.fitting import FeatureSet, Fitting
+from ood_models.plans.fit import plan_saved_fit
+from ood_models.reports import fit
+from ood_models.reports.records import Summary
+from ood_models.saved.batch import score_files
+from ood_models.saved.export import bundle_of, record
+from ood_models.settings import FitSettings, ScoreSettings
+
+
+@task(**RETRIED)
+def prepare_fit(settings: FitSettings) -> tuple[Fitting, dict[str, FeatureSet]]:
+    find = partial(download, settings=settings)
+    return plan_saved_fit(settings, find, hardware(settings), workspace.storage(), progress)
+
+
+@task(**ONCE)
+def save_detector(fitting: Fitting, settings: FitSettings, run: Run) -> Summary:
+    bundle, folder = (
+        bundle_of(record(fitting), workspace.storage()),
+        Path(settings.out).expanduser().absolute(),
+    )
+    with progress("Saving the detector", None):
+        bundle.save(folder, settings.overwrite)
+        uri = run.attempt(partial(log_model, run, bundle, folder))
+    return {"output": str(folder)} | (
+        {"model_uri": uri, "serve": serving_command(uri)} if uri else {}
+    )
+
+
+@task(**RETRIED)
+def report_fit(run: Run, about: Summary, fitting: Fitting, ood: dict[str, FeatureSet]) -> Summary:
+    summary, files = fit.report(fitting, ood, completed(run, about, [*fitting.sets, *ood.values()]))
+    images = sum(row["images"] for row in summary["classes"])
+    metrics = {
+        "false_alarms": sum(r["false_alarms"] * r["images"] for r in summary["classes"]) / images
+    }
+    metrics |= {
+        f"{row['name']}/{key}": row[key] for row in summary["ood"] for key in ("caught", "auroc")
+    }
+    return publish(run, summary, files, metrics, fit.tables(summary))
+
+
+@task(**RETRIED)
+def score_batch(settings: ScoreSettings) -> Summary:
+    return score_files(settings, workspace.storage(), progress)

@@ -1,0 +1,94 @@
+"""From a folder to a served detector, through each way in."""
+
+import csv
+import sys
+from base64 import b64encode
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+
+import running
+from mood.flows.fit import fit, score
+from mood.infra.tracking import tracking_uri
+from ood_models import OODDetector
+from ood_models.errors import RateExceeded
+from samples import flat_folder, picture
+
+pytestmark = [pytest.mark.services, pytest.mark.usefixtures("services")]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, backbone, services):
+    root = tmp_path_factory.mktemp("fit")
+    normal, mixed = flat_folder(root / "normal", 0, 60), flat_folder(root / "mixed", 0, 4, first=0)
+    (normal / "stray.png").write_bytes(picture(2, 0))
+    flat_folder(mixed, 1, 4)
+    summary = fit(normal, out=root / "detector", backbone=backbone, ood=mixed, precision="float32")
+    rows = OODDetector.load(summary["output"]).rows(mixed)
+    return SimpleNamespace(root=root, normal=normal, mixed=mixed, summary=summary, rows=rows)
+
+
+def assert_same(rows, expected):
+    assert [float(r["score"]) for r in rows] == pytest.approx(
+        [r["score"] for r in expected], rel=1e-3
+    )
+    assert [str(r["is_ood"]) for r in rows] == [str(r["is_ood"]) for r in expected]
+
+
+def test_the_report_finds_the_stray_and_more_images_extract_only_those(made, backbone):
+    assert made.summary["unusual"][0]["path"] == "normal/stray.png"
+    assert made.summary["ood"][0]["caught"] == 0.5
+    flat_folder(made.normal, 0, 2, first=5000)
+    assert (
+        fit(made.normal, out=made.root / "more", backbone=backbone, precision="float32")[
+            "extracted"
+        ]
+        == 2
+    )
+
+
+def test_the_command_scores_as_python_does_gates_and_starts_no_service(made, tmp_path):
+    words = ["score", made.summary["output"], made.mixed, "--out", out := tmp_path / "s.csv"]
+    done = running.mood(tmp_path, *words, "--fail-above", "0.25", PYTHONPROFILEIMPORTTIME="1")
+    assert (done.returncode, "4 of 8 images are OOD" in done.stdout) == (3, True)
+    imported = done.stderr + next(tmp_path.glob("logs/*")).read_text()
+    assert " timm\n" in imported
+    assert not any(f" {name}\n" in imported for name in ("prefect", "mlflow", "ray"))
+    assert_same(list(csv.DictReader(out.read_text().splitlines())), made.rows)
+
+
+def test_scoring_is_a_flow_too(made, tmp_path):
+    with pytest.raises(RateExceeded):
+        score(made.summary["output"], made.mixed, out=tmp_path / "s.parquet", fail_above=0.1)
+    assert (tmp_path / "s.parquet").exists()
+
+
+def test_the_served_model_scores_as_python_does_and_a_bad_image_fails_alone(made, tmp_path):
+    port, scripts = running.unused_port(), Path(running.MOOD).parent
+    command = [sys.executable, "-m", "mlflow", "models", "serve", "--env-manager", "local"]
+    command += ["-p", str(port), "-m", made.summary["model_uri"]]
+    settings = running.environment(tmp_path, MLFLOW_TRACKING_URI=tracking_uri())
+    server = psutil.Popen(command, env=settings | {"PATH": f"{scripts}:{settings['PATH']}"})
+
+    def answers():
+        assert server.poll() is None
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/ping").is_success
+
+    images = [b64encode(Path(row["path"]).read_bytes()).decode() for row in made.rows]
+    bad = [made.rows[0]["path"], b64encode(b"text").decode(), ""]
+    try:
+        running.wait_until(answers)
+        request = {"inputs": {"image": bad + images}}
+        answer = httpx.post(f"http://127.0.0.1:{port}/invocations", json=request, timeout=60)
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            process.kill()
+        server.wait()
+    rows = answer.json()["predictions"]
+    assert [(row["is_ood"], bool(row["error"])) for row in rows[:3]] == [(None, True)] * 3
+    assert_same(rows[3:], made.rows)
