@@ -31,5 +31,5 @@ $(BIN)/pip:
 # Strict, because mypy cannot otherwise follow flows/ to its installed name, mood.flows.
 .venv/installed: $(BIN)/pip pyproject.toml infra/constraints.txt $(PACKAGES)
 	$(BIN)/pip install --quiet --constraint infra/constraints.txt \
-		--editable '.[dev]' --config-settings editable_mode=strict
+		--editable '.[dev,servers]' --config-settings editable_mode=strict
 	touch $@

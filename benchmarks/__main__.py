@@ -2,22 +2,25 @@
 
 import argparse
 import importlib
+import os
+import tempfile
 
 from ood_models.settings import DEFAULT_BACKBONE
 
-BENCHMARKS = ("extraction",)
+BENCHMARKS = ("extraction", "detectors", "training", "scoring", "sweep")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}, scale")
     parser.add_argument("--data", default="digits", help="a built-in name or a dataset's folder")
     parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     parser.add_argument("--images", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    for name in options.names or BENCHMARKS:
-        importlib.import_module(f"benchmarks.{name}").run(options)
+    with tempfile.TemporaryDirectory() as os.environ["MOOD_HOME"]:
+        for name in options.names or BENCHMARKS:
+            importlib.import_module(f"benchmarks.{name}").run(options)
 
 
 if __name__ == "__main__":

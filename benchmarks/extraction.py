@@ -22,6 +22,11 @@ from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import choose_runtime
 
 
+def sample(options: Namespace, downloads: str) -> ImageSet:
+    images = open_dataset(locate(options.data, Path(downloads))).train
+    return images.take(np.arange(min(len(images), options.images)))
+
+
 def ours(images: ImageSet, network: Network) -> None:
     with tempfile.TemporaryDirectory() as store:
         extract([images], network, choose_runtime(), store)
@@ -58,11 +63,11 @@ def timm_loop(images: ImageSet, network: Network, batch: int, autocast: bool) ->
 
 def run(options: Namespace) -> None:
     with tempfile.TemporaryDirectory() as downloads:
-        images = open_dataset(locate(options.data, Path(downloads))).train
-        images = images.take(np.arange(min(len(images), options.images)))
+        images = sample(options, downloads)
         network = resolve_network(options.backbone)
         contenders = {
             "mood": partial(ours, images, network),
+            "timm, bfloat16 autocast, batch 8": partial(timm_loop, images, network, 8, True),
             "timm, float32, batch 64": partial(timm_loop, images, network, 64, False),
         }
         title = f"Extraction: {len(images):,} images, {options.backbone}"

@@ -1,16 +1,27 @@
 """Time contenders in turn, each in a process of its own so that its peak memory is its own."""
 
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 Work = Callable[[], object]
+MOOD = Path(sysconfig.get_path("scripts"), "mood")
+
+
+def command(*words: object, **settings: str) -> None:
+    subprocess.run(
+        list(map(str, words)), env=os.environ | settings, check=True, capture_output=True
+    )
 
 
 @dataclass(frozen=True)

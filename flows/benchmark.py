@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect import flow
 
-from mood.flows.entry import entry_flow, flow_tags
+from mood.flows.entry import entry_flow
 from mood.flows.parallel import in_parallel
 from mood.flows.training import run_stages, training
 from mood.infra.hardware import hardware
@@ -52,7 +52,7 @@ def evaluation(arm: Arm, seed: int, networks: tuple[Network, ...], shared: Share
         return found
 
     with tracked(shared.title(arm.name, seed), shared.parent) as run:
-        run.log(shared.params | {"network": arm.name, "seed": seed}, tags=flow_tags())
+        run.log(shared.params | {"network": arm.name, "seed": seed})
         if inputs.own_classifier:
             check_classifier(features([inputs.tests[ID]])[0])
         unseen = [*inputs.tests.values(), *filter(None, [images.held_out])]
@@ -116,7 +116,7 @@ def benchmark(settings: BenchmarkSettings) -> Summary:
     start = inputs.seeds[settings.seed[0]].start.network
     params = provenance(settings, start, machine.runtime, inputs.facts)
     with tracked(f"{inputs.name} ({', '.join(settings.method)})", "benchmark") as run:
-        run.log(params | {"network": inputs.arms[0].name}, tags=flow_tags())
+        run.log(params | {"network": inputs.arms[0].name})
         shared = Shared(settings, inputs, Trainer.of(settings, machine), run, params)
         networks, results = train_networks(shared), []
         for arm in inputs.arms:

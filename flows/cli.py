@@ -162,6 +162,32 @@ def up(
     commands.up(prefect_port, mlflow_port, ray_port if ray else None)
 
 
+@app.command()
+def deploy(
+    pool: Annotated[str, typer.Option(help="The work pool; made if it is missing.")] = "mood",
+    limit: Annotated[int, typer.Option(min=1, help="Runs of a deployment at once.")] = 1,
+) -> None:
+    """Register the deployments at PREFECT_API_URL, with this shell's services and storage."""
+    from mood.flows import commands
+
+    commands.deploy(pool, limit)
+
+
+@app.command()
+def cache(
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove what can be computed again.")
+    ] = False,
+    older_than: Annotated[
+        float, typer.Option(min=0, metavar="DAYS", help="Prune only what was made this long ago.")
+    ] = 0,
+) -> None:
+    """Show what takes space in the storage."""
+    from mood.flows import commands
+
+    commands.cache(prune, older_than)
+
+
 @app.command("list")
 def list_choices() -> None:
     """Show the datasets, detectors, methods, recipes and presets."""

@@ -1,8 +1,10 @@
 """What the commands do once their arguments are parsed: check, run, show."""
 
+import errno
 import json
 import os
 import pkgutil
+import shlex
 import signal
 import sys
 import traceback
@@ -11,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich import box
+from rich.filesize import decimal
 from rich.table import Table as RichTable
 
 from mood.flows.parameters import resolve
@@ -105,6 +108,37 @@ def export(
         screen.out.print(printable(f"Saved {bundle.spec} to {out}"), soft_wrap=True)
 
 
+def deploy(pool: str, limit: int) -> None:
+    with _session("deploy") as screen:
+        from mood.infra.deployments import register
+
+        lines = [f"{name}={value}" for name, value in register(DEPLOYMENTS, pool, limit).items()]
+        lines.append(f"Registered {', '.join(f'mood/{name}' for name in DEPLOYMENTS)}.")
+        lines.append(f"Run them with: prefect worker start --pool {shlex.quote(pool)}")
+        screen.out.print("\n".join(lines), soft_wrap=True)
+
+
+def cache(prune: bool, older_than: float) -> None:
+    with _session("cache") as screen:
+        from mood.infra import cache as store
+
+        if prune:
+            screen.out.print(f"Freed {decimal(store.prune(older_than))}")
+        rows = [
+            [
+                kind,
+                (store.CACHED | store.KEPT)[kind],
+                "yes" if kind in store.CACHED else "no",
+                decimal(size),
+            ]
+            for kind, size in sorted(store.sizes().items(), key=lambda item: -item[1])
+        ]
+        header = ["Kind", "Holds", "Pruned", "Size"]
+        screen.out.print(
+            _drawn(Table(workspace.public(workspace.storage()), header, rows, labels=3))
+        )
+
+
 def up(prefect_port: int, mlflow_port: int, ray_port: int | None) -> None:
     with _session("up") as screen, suppress(KeyboardInterrupt):
         from mood.infra.up import up as start
@@ -176,7 +210,13 @@ def _session(command: str) -> Iterator[Terminal]:
     except (PartialFailure, ServiceError) as error:
         message, code = f"Error: {error}", 1
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):
+            traceback.print_exc()
         message, code = f"Error: {type(error).__name__}: {error}\nThe traceback is in {log}", 1
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            message = (
+                "Error: The disk is full. Free some space (`mood cache` shows what takes it), or "
+                "set MOOD_STORAGE to a larger one. Then run the same command to continue."
+            )
     errors.print(printable(message), style="red", soft_wrap=True)
     sys.exit(code)

@@ -11,7 +11,7 @@ from prefect.settings import get_current_settings
 from pydantic import Field
 
 from mood.flows.parameters import S, parameters, resolve
-from mood.infra import remote, workspace
+from mood.infra import liveness, remote, workspace
 from mood.infra.prefect_server import prefect_api
 from mood.infra.terminal import record
 from mood.infra.tracking import tracking_uri
@@ -35,7 +35,8 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         def run(*args: Any, **kwargs: Any) -> Any:
             settings = resolve(kind, signature.bind(*args, **kwargs).arguments)
             record(_resolved_services())
-            with remote.session():
+            liveness.reap()
+            with liveness.alive(flow_run.id), remote.session():
                 return body(settings)
 
         annotations = {}
@@ -60,11 +61,6 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         )
 
     return decorate
-
-
-def flow_tags() -> dict[str, str]:
-    """Links an MLflow run to the current flow run."""
-    return {"prefect_flow_run": flow_run.id}
 
 
 def _resolved_services() -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mood.flows.entry import entry_flow, flow_tags
+from mood.flows.entry import entry_flow
 from mood.infra.hardware import hardware
 from mood.infra.terminal import record
 from mood.infra.tracking import tracked
@@ -25,7 +25,7 @@ def fit(settings: FitSettings) -> Summary:
     }
     params = provenance(settings, networks[0], machine.runtime, facts)
     with tracked(Path(settings.out).name, "fit") as run:
-        run.log(params, tags=flow_tags())
+        run.log(params)
         lists = [each.images for each in (*fitting.sets, *ood.values())]
         _, extracted = extract_features(lists, networks, machine)
         detection.fit(fitting)

@@ -31,7 +31,9 @@ def in_parallel(
     runner: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner(at_once)
     with runner, progress(description, len(subflows)) as advance:
         try:
-            futures = [runner.submit(_call, {"name": n, "subflow": s}) for n, s in subflows]
+            futures: list[Any] = [
+                runner.submit(_call, {"name": n, "subflow": s}) for n, s in subflows
+            ]
             for _ in as_completed(futures):
                 advance(1)
         except BaseException:

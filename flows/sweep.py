@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect import flow
 
-from mood.flows.entry import entry_flow, flow_tags
+from mood.flows.entry import entry_flow
 from mood.flows.parallel import LIGHT_SUBFLOWS_AT_ONCE, in_parallel
 from mood.infra.hardware import hardware
 from mood.infra.tracking import Run, tracked
@@ -47,7 +47,7 @@ def one_class(name: str, seed: int, shared: Shared) -> ClassScores:
     settings, inputs, trainer = shared.settings, shared.inputs, shared.trainer
     title = name if len(settings.seed) == 1 else f"{name} (seed {seed})"
     with tracked(title, shared.parent) as run:
-        run.log(shared.params | {"normal_class": name, "seed": seed}, tags=flow_tags())
+        run.log(shared.params | {"normal_class": name, "seed": seed})
         (fitting, tests), extracted = shared.frozen(name, seed, ""), 0
         if inputs.holds_out:
             network = inputs.network
@@ -74,7 +74,7 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
     facts = inputs.facts | (asdict(inputs.recipe) if inputs.recipe else {})
     params = provenance(settings, inputs.network, machine.runtime, facts)
     with tracked(f"{source.name} ({settings.preset})", "one-class-sweep") as run:
-        run.log(params | {"normal_class": "(each)"}, tags=flow_tags())
+        run.log(params | {"normal_class": "(each)"})
         runs = [(name, seed) for name in inputs.classes for seed in settings.seed]
         trainer = Trainer(machine, settings.workers or 1, settings.save_every)
         at_once = trainer.at_once(len(runs)) if inputs.recipe else LIGHT_SUBFLOWS_AT_ONCE

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from prefect import flow
 
-from mood.flows.entry import entry_flow, flow_tags
+from mood.flows.entry import entry_flow
 from mood.infra.hardware import hardware
 from mood.infra.tracking import Run, tracked
 from mood.tasks.data import Start, download, prepare_training
@@ -22,7 +22,7 @@ def training(name: str, job: Job, parent: Run, at_once: int = 1) -> Job:
     """Train one network, as a child run with its curves."""
     with tracked(f"train {name}", parent) as run:
         params = asdict(job.recipe) | {"seed": job.seed, "workers": job.workers}
-        run.log(params, tags=flow_tags() | {"result": job.result.location()})
+        run.log(params, tags={"result": job.result.location()})
         train_stage(name, job, run, at_once)
     return job
 
@@ -50,7 +50,7 @@ def train(settings: TrainSettings) -> Summary:
     stage = start.stages[-1]
     params = provenance(settings, start.network, machine.runtime, facts | asdict(stage.recipe))
     with tracked(f"{stage.name} on {source.name}", "train") as run:
-        run.log(params, tags=flow_tags())
+        run.log(params)
         trainer = Trainer.of(settings, machine)
         job = run_stages(start, settings.seed[0], trainer, run)[stage.name]
         summary = report.summarise(stage.name, source.name, job)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mood.flows.entry import entry_flow, flow_tags
+from mood.flows.entry import entry_flow
 from mood.infra.hardware import hardware
 from mood.infra.tracking import tracked
 from mood.tasks.results import provenance, publish, run_folder
@@ -23,7 +23,7 @@ def tune(settings: TuneSettings) -> Summary:
     facts = {"detector": search.validation.detector, "against": search.against}
     params = provenance(settings, first.network, first.runtime, facts)
     with tracked(f"{settings.recipe} on {Path(settings.dataset).name}", "tune") as run:
-        run.log(params, tags=flow_tags())
+        run.log(params)
         trials = run_search(search, trainer.at_once(len(search.jobs)), run)
         summary = report.summarise(trials, first.recipe.epochs)
         config = config_file(settings, summary["best"]["settings"]).encode()

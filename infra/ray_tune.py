@@ -23,7 +23,7 @@ def search(request: tuple[list[Job], Validation, int, float], report: Report) ->
     scratch = Artifact(jobs[0].train.store, f"calls/{uuid.uuid4().hex}")
     filesystem, path = scratch.native()
     try:
-        results = tune.Tuner(
+        results: Any = tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
             tune.with_resources(
                 partial(_trial, jobs, validation, at_once, patience), {"memory": 1}

@@ -60,13 +60,13 @@ def probe(request: tuple[Artifact, str, str, float], report: Report) -> Hardware
     wait_for("GPU" if device == "cuda" else "CPU", 1, patience)
     for node in filter(lambda node: node["Alive"], ray.nodes()):
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        exists = ray.remote(num_cpus=0, scheduling_strategy=there)(_sees)
+        exists = ray.remote(_sees).options(num_cpus=0, scheduling_strategy=there)
         if not ray.get(exists.remote(marker)):
             raise unseen(f"Ray node {node['NodeManagerAddress']}", marker.store)
     has = ray.cluster_resources()
     gpus = int(has.get("GPU", 0)) if device in ("auto", "cuda") else 0
-    choose = ray.remote(num_cpus=0 if gpus else 1, num_gpus=min(gpus, 1))(choose_runtime)
-    runtime: Any = ray.get(choose.remote(device, precision))
+    choose: Any = ray.remote(num_cpus=0 if gpus else 1, num_gpus=min(gpus, 1))(choose_runtime)
+    runtime = ray.get(choose.remote(device, precision))
     return Hardware(runtime, int(has.get("CPU", 0)), gpus, local=False)
 
 

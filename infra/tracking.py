@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mood.infra import workspace
 from mood.infra.process import LOOPBACK, Service
 from mood.infra.terminal import say
+from ood_models.errors import UserError
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -107,9 +108,11 @@ class Run:
 @contextmanager
 def tracked(name: str, under: Run | str) -> Iterator[Run]:
     """A run in the experiment named `under`, or a child of that run. It ends as the block does."""
+    from mlflow.exceptions import MlflowException
+    from prefect.runtime import flow_run
 
     def create(experiment: str, **tags: str) -> str:
-        tags["mlflow.source.name"] = "mood"
+        tags |= {"mlflow.source.name": "mood", "prefect_flow_run": str(flow_run.id)}
         return client().create_run(experiment, tags=tags, run_name=name).info.run_id
 
     if isinstance(under, Run):
@@ -117,7 +120,14 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
         made = under.attempt(lambda: create(under.experiment_id, **parent))
         run = replace(under, run_id=made or uuid.uuid4().hex)
     else:
-        made = create(experiment := _experiment(under))
+        try:
+            made = create(experiment := _experiment(under))
+        except MlflowException as error:
+            traceback.print_exc()
+            raise UserError(
+                f"Cannot start a run in MLflow at {workspace.public(tracking_uri())} "
+                f"({error.error_code}). Start it, or unset MLFLOW_TRACKING_URI."
+            ) from None
         run = Run(experiment, made, made)
     try:
         yield run
@@ -129,6 +139,17 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
         run.end("KILLED")
         raise
     run.end("FINISHED")
+
+
+def kill_runs_of(flow_run: str) -> None:
+    """End the flow run's MLflow run, and its children, if they are still open."""
+    mlflow = client()
+    experiments = [each.experiment_id for each in mlflow.search_experiments()]
+    for run in mlflow.search_runs(experiments, f"tags.prefect_flow_run = '{flow_run}'"):
+        below = f"tags.mlflow.parentRunId = '{run.info.run_id}' AND status = 'RUNNING'"
+        for each in (*mlflow.search_runs([run.info.experiment_id], below), run):
+            if each.info.status == "RUNNING":
+                mlflow.set_terminated(each.info.run_id, "KILLED")
 
 
 def ui_server(port: int) -> Service:

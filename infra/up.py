@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import count
 
-from mood.infra import prefect_server, ray_cluster, tracking, workspace
+from mood.infra import liveness, prefect_server, ray_cluster, tracking, workspace
 from mood.infra.process import LOOPBACK, Service, free_port
 from mood.infra.terminal import progress
 from ood_models.errors import UserError
@@ -27,9 +28,11 @@ class Stack:
 
     def watch(self) -> None:
         """Wait until interrupted, or fail when a service does."""
-        while True:
+        for second in count():
             for service in self.services:
                 service.check()
+            if second % liveness.BEAT_SECONDS == 0:
+                liveness.reap()
             time.sleep(1)
 
 

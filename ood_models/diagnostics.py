@@ -91,8 +91,9 @@ def diagnose(
     }
     if len(sets) == 2:
         pairs = list(zip(*logits.values(), strict=True))
-        logits["summed logits"] = (pairs[0][0] + pairs[0][1], pairs[1][0] + pairs[1][1])
-        logits["summed unit logits"] = (sum(map(unit, pairs[0])), sum(map(unit, pairs[1])))
+        for name, form in {"summed logits": np.asarray, "summed unit logits": unit}.items():
+            fresh, tested = (form(first) + form(second) for first, second in pairs)  # type: ignore[operator]
+            logits[name] = fresh, tested
     found = {
         name: confidence(fresh, held_out.labels if labelled else None, tested, test.labels)
         for name, (fresh, tested) in logits.items()

@@ -128,7 +128,8 @@ class FeatureCache:
         digests, first, copy_of = np.unique(images.digests, return_index=True, return_inverse=True)
         # Kept in the images' order, which is the order in which they will be used.
         slots = dict(zip(digests.tolist(), first.tolist(), strict=True))
-        wanted, errors, held = set(slots), {}, None
+        wanted, held = set(slots), None
+        errors: dict[str, str] = {}
         for shard, found in self._shards(wanted):
             try:
                 table = shard.read_table("features.parquet").take(list(found.values()))

@@ -7,6 +7,7 @@ path or a URI such as `s3://bucket/mood`.
 
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -58,9 +59,16 @@ def parquet_bytes(tables: pa.Table | Iterable[pa.Table]) -> bytes:
 
 @cache
 def _open(store: str) -> tuple[fs.FileSystem, str]:
-    if "://" in store:
-        return fs.FileSystem.from_uri(store)
-    return fs.LocalFileSystem(), Path(store).absolute().as_posix()
+    if "://" not in store:
+        return fs.LocalFileSystem(), Path(store).absolute().as_posix()
+    endpoint = os.environ.get("AWS_ENDPOINT_URL")
+    if endpoint or "endpoint_override=" in store:
+        # Otherwise the AWS SDK asks the cloud metadata address for a region and credentials.
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    if endpoint and store.startswith("s3://") and "?" not in store:
+        region = os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
+        return fs.S3FileSystem(endpoint_override=endpoint, region=region), store[len("s3://") :]
+    return fs.FileSystem.from_uri(store)
 
 
 @dataclass(frozen=True)
@@ -85,15 +93,25 @@ class Artifact:
         return (scheme + remote if remote else "") + self._path(name)
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        filesystem = _open(self.store)[0]
-        filesystem.create_dir(self._path())
         manifest = {"format": FORMAT, "files": {name: checksum(files[name]) for name in files}}
         for name, data in {**files, MANIFEST: json_bytes(manifest)}.items():
-            # Moved into place, so that a second writer or a reader never meets half a file.
-            partial = self._path(f".{uuid.uuid4().hex}.partial")
-            with filesystem.open_output_stream(partial, compression=None) as stream:
+            self._put(name, data)
+
+    def _put(self, name: str, data: bytes) -> None:
+        """Nobody meets half a file: an upload appears whole, and a local one is moved in."""
+        filesystem = _open(self.store)[0]
+        local = filesystem.type_name == "local"
+        path = self._path(f".{uuid.uuid4().hex}.partial" if local else name)
+        try:
+            if local:
+                filesystem.create_dir(self._path())
+            with filesystem.open_output_stream(path, compression=None) as stream:
                 stream.write(data)
-            filesystem.move(partial, self._path(name))
+            if local:
+                filesystem.move(path, self._path(name))
+        finally:
+            if local:
+                Path(path).unlink(missing_ok=True)
 
     def exists(self) -> bool:
         """Whether the artifact is complete and undamaged."""

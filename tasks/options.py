@@ -15,4 +15,8 @@ def _passing(task: Any, run: Any, state: Any) -> bool:
 
 # The artifact store is the cache, so Prefect need not hash any inputs.
 ONCE: dict[str, Any] = {"cache_policy": NO_CACHE}
-RETRIED = ONCE | {"retries": 3, "retry_delay_seconds": [1, 5, 20], "retry_condition_fn": _passing}
+RETRIED: dict[str, Any] = ONCE | {
+    "retries": 3,
+    "retry_delay_seconds": [1, 5, 20],
+    "retry_condition_fn": _passing,
+}

@@ -23,7 +23,7 @@ from ood_models.training.validation import Validation, rungs
 
 @dataclass(frozen=True)
 class Search:
-    trials: list[dict[str, float]]
+    trials: list[dict[str, Any]]
     jobs: list[Job]
     validation: Validation
     against: str

@@ -69,10 +69,13 @@ class DML(Detector):
 
 
 @dataclass
-class MCF(MaxCosine):
+class MCF(Detector):
     """MaxCosine of DML+'s first network: a cosine head trained with focal loss."""
 
     needs = ("head", "second")
+
+    def _score(self, features: Features) -> np.ndarray:
+        return -max_cosine(features)
 
 
 @dataclass

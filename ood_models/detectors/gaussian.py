@@ -61,8 +61,8 @@ class Gaussians:
         if shrinkage == 0:
             # Features are float32, so what lies below its resolution is rounding, not variance.
             kept = variances > variances[-1] * np.finfo(np.float32).eps ** 2 * len(variances)
-            return directions[:, kept] / np.sqrt(variances[kept])
+            return (directions[:, kept] / np.sqrt(variances[kept])).astype(np.float32)
         if shrinkage is None:
             shrinkage = self.ledoit_wolf()
         variances = (1 - shrinkage) * variances + shrinkage * variances.mean()
-        return directions / np.sqrt(np.maximum(variances, SMALLEST_VARIANCE))
+        return (directions / np.sqrt(np.maximum(variances, SMALLEST_VARIANCE))).astype(np.float32)

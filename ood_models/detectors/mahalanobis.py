@@ -35,7 +35,8 @@ class Mahalanobis(Detector):
         return {"mean": one.means[0], "whitening": one.whitening(self.shrinkage)}
 
     def _whitened(self, features: Features) -> np.ndarray:
-        return (self._rows(features) - self.state["mean"]) @ self.state["whitening"]
+        centred = self._rows(features) - self.state["mean"]
+        return centred.astype(np.float32) @ self.state["whitening"]
 
     def _score(self, features: Features) -> np.ndarray:
         return _squared(self._whitened(features))
@@ -51,7 +52,7 @@ class ClassMahalanobis(Mahalanobis):
     def _fit(self, features: Features) -> State:
         classes = Gaussians.of(features, self._rows)
         whitening, mean = classes.whitening(self.shrinkage), _shares(features) @ classes.means
-        centres = (classes.means - mean) @ whitening
+        centres = ((classes.means - mean) @ whitening).astype(np.float32)
         return {"mean": mean, "whitening": whitening, "centres": centres, "labels": classes.labels}
 
     def _to_centres(self, whitened: np.ndarray) -> np.ndarray:
@@ -87,7 +88,7 @@ class RelativeMahalanobis(ClassMahalanobis):
         # Once whitened, its covariance is I + V·s²·Vᵀ, whose inverse is I − V·s²/(1 + s²)·Vᵀ.
         weighted = np.sqrt(shares)[:, None] * state["centres"]
         _, spread, directions = np.linalg.svd(weighted, full_matrices=False)
-        return state | {"between": directions.T * spread / np.hypot(1, spread)}
+        return state | {"between": (directions.T * spread / np.hypot(1, spread)).astype(np.float32)}
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)

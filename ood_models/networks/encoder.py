@@ -76,7 +76,7 @@ class Encoder:
             if self.perturbation:
                 inputs = self._perturbed(inputs, *self.perturbation)
             with torch.inference_mode():
-                embeddings = self._forward(inputs).float().cpu().numpy()
+                embeddings = self.forward(inputs).float().cpu().numpy()
         if not np.isfinite(embeddings).all():
             raise UserError(
                 f"The backbone gave non-finite features in {self.runtime.precision}. "
@@ -84,13 +84,13 @@ class Encoder:
             )
         return [failures.get(position, row) for position, row in enumerate(embeddings)]
 
-    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         with nullcontext() if self.on_cpu else self.runtime.autocast():
             return self.model(inputs.to(self.runtime.dtype))
 
     def _perturbed(self, inputs: torch.Tensor, epsilon: float, temperature: float) -> torch.Tensor:
         """ODIN's step: every pixel moves by `epsilon` so as to raise the top class's softmax."""
-        logits = self.head(self._forward(inputs.requires_grad_()))
+        logits = self.head(self.forward(inputs.requires_grad_()))
         # Times the temperature, so that a 16-bit gradient does not round to zero.
         confidence = temperature * (logits / temperature).log_softmax(1).amax(1).sum()
         (gradient,) = torch.autograd.grad(confidence, inputs)

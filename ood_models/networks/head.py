@@ -30,7 +30,7 @@ class HeadLayer(nn.Module):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         with torch.autocast(features.device.type, enabled=False):
-            rows, weight = features.float(), self.weight
+            rows, weight = features.float(), self.weight.float()
             if self.kind == "cosine":
                 rows, weight = functional.normalize(rows), functional.normalize(weight)
             return self.scale * rows @ weight.T + self.bias

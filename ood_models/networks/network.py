@@ -127,8 +127,8 @@ class Network:
             raise UserError(f"{file} has changed since it was used. Run the command again.")
         state = from_beit_pretraining(read_weights(Path(file)))
         config = timm.models.get_pretrained_cfg(self.architecture)
-        heads = (config and config.classifier) or ()
-        heads = (heads,) if isinstance(heads, str) else heads
+        named = (config and config.classifier) or ()
+        heads = (named,) if isinstance(named, str) else named
         state = {k: v for k, v in state.items() if k.rpartition(".")[0] not in heads}
         try:
             if not state:

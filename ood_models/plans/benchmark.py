@@ -59,7 +59,8 @@ def plan_benchmark(
     progress: Progress = silent,
 ) -> BenchmarkPlan:
     source = find(settings.dataset)
-    data, notes = open_dataset(source), []
+    data = open_dataset(source)
+    notes: list[str] = []
     if strangers := set(chosen_classes((), data.test)) - set(chosen_classes((), data.train)):
         raise UserError(
             f"These test classes have no training images: {some(sorted(strangers))}. "

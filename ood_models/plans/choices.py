@@ -74,7 +74,10 @@ def own_classifier(
         and min(settings.std) > 0
     ):
         raise UserError("--mean and --std take one value or three, for pixels from 0 to 1.")
-    named = {("sorted",): sorted(classes), ("dataset",): list(classes)}
+    named: dict[tuple[str, ...], list[str]] = {
+        ("sorted",): sorted(classes),
+        ("dataset",): list(classes),
+    }
     if settings.class_order in named and not classes:
         raise UserError("These images have no classes, so list them all in --class-order.")
     order = named.get(settings.class_order) or [

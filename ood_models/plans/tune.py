@@ -35,7 +35,7 @@ DETECTOR_FOR = {
 @dataclass(frozen=True)
 class TunePlan:
     training: TrainPlan
-    trials: list[dict[str, float]]
+    trials: list[dict[str, Any]]
     detector: str
     against: str
     fit: ImageSet

@@ -28,7 +28,8 @@ DIAGNOSTICS = {
 
 def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
     """`about["distance"]` says of each OOD set whether it is near, far or neither."""
-    distance, arms = about["distance"], {}
+    distance = about["distance"]
+    arms: dict[str, list[ArmScores]] = {}
     for result in results:
         arms.setdefault(result.name, []).append(result)
     groups = {kind: [name for name in distance if distance[name] == kind] for kind in MEANS[:2]}

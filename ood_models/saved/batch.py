@@ -70,7 +70,11 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     _score(bundle, todo, schema, progress)
     _assemble((chunk.table() for chunk in chunks), schema, Path(work.location("whole")), out)
 
-    summary = _summary(chunks) | {"threshold": threshold, "tpr": bundle.tpr, "output": str(out)}
+    summary: dict[str, Any] = _summary(chunks) | {
+        "threshold": threshold,
+        "tpr": bundle.tpr,
+        "output": str(out),
+    }
     summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
     if settings.gallery:
         summary["report"] = gallery.write(

@@ -24,7 +24,7 @@ def patch_size(backbone: nn.Module) -> int:
         raise UserError(
             f"Masked image modelling needs a ViT or a BEiT, not a {type(backbone).__name__}."
         )
-    return backbone.patch_embed.patch_size[0]  # type: ignore[index, return-value]
+    return backbone.patch_embed.patch_size[0]
 
 
 def block_masks(images: int, grid: int, ratio: float, device: torch.device) -> torch.Tensor:

@@ -141,7 +141,8 @@ class TestEmbeddedSweep:
             process.send_signal(how)
         assert process.wait(120) == (130 if how == signal.SIGINT else -how), output.read_text()
         wait_until(lambda: not processes_of(ran.home), 60)
-        if how == signal.SIGINT:
-            assert not prefect_rows(ran.home, "SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'")
-            client = running.mlflow_client(ran.home)
-            assert client.search_runs(["1"], max_results=1)[0].info.status == "KILLED"
+        stopped = running.mlflow_client(ran.home).search_runs(["1"], max_results=1)[0].info.run_id
+        if how == signal.SIGKILL:  # The next run records its end.
+            mood_json(ran.home, *ran.words)
+        assert not prefect_rows(ran.home, "SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'")
+        assert running.mlflow_client(ran.home).get_run(stopped).info.status == "KILLED"

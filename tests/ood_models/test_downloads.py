@@ -1,13 +1,20 @@
 import hashlib
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.io import savemat
 
 from ood_models.data.catalog import CATALOG
+from ood_models.data.datasets import TEST, Source, locate, open_images
+from ood_models.data.decode import decode
 from ood_models.data.downloads import Download
 from ood_models.errors import UserError
 from ood_models.progress import silent
+from samples import flat_folder
 
 CONTENT = bytes(range(256)) * 4000
 CHECKSUM = f"sha256:{hashlib.sha256(CONTENT).hexdigest()}"
@@ -55,3 +62,25 @@ def test_cifar_is_fetched_at_its_pinned_revision(server, tmp_path, monkeypatch):
         "/datasets/uoft-cs/cifar10/resolve/0b2714987fa478483af9968de7c934580d0bb9a2"
         "/plain_text/train-00000-of-00001.parquet"
     ]
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_placed_by_hand_is_unpacked_once(tmp_path, kind):
+    flat_folder(tmp_path / "content/set/images", 0, 3)
+    archive = Path(shutil.make_archive(tmp_path / "data/set", kind, tmp_path / "content"))
+    download = Download(
+        "unused", archive.name, f"md5:{hashlib.md5(archive.read_bytes()).hexdigest()}"
+    )
+    folder = download.unpack("set/images", archive.parent)
+    archive.unlink()
+    assert download.unpack("set/images", archive.parent) == folder
+    assert len(open_images(Source("set", folder), TEST)) == 3
+
+
+def test_svhns_matlab_file_becomes_images(tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(256, size=(32, 32, 3, 2), dtype=np.uint8)
+    savemat(file := tmp_path / "test.mat", {"X": pixels, "y": [[10], [4]]})
+    monkeypatch.setattr(Download, "fetch", lambda *_: file)
+    images = open_images(locate("svhn", tmp_path), TEST)
+    assert images.classes == ("0", "4")
+    np.testing.assert_array_equal(decode(list(images.encoded())[1]), pixels[..., 1])

@@ -5,17 +5,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ood_models import extraction
+from ood_models import extraction, spill
 from ood_models.data.datasets import locate, open_dataset
 from ood_models.data.folders import read_class_folders
+from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError
 from ood_models.extraction import extract, feature_cache
+from ood_models.features import FeatureCache
 from ood_models.metrics import auroc
 from ood_models.networks.encoder import Encoder
 from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import Runtime, choose_runtime
 from ood_models.settings import DEFAULT_BACKBONE
+from ood_models.store import Artifact
 from samples import SHARED, class_folders, encode, needs_real_data, picture, tiny_backbone
 
 EXACT = Runtime("cpu", "float32")
@@ -129,3 +132,22 @@ def test_fewer_images_than_dimensions_on_real_features(store):
     is_tree = test.images.labels == test.images.classes.index("trees")
     assert train.features.embeddings.shape == (250, 384)
     assert auroc(scores[is_tree], scores[~is_tree]) > 0.97
+
+
+def test_features_too_large_for_memory_give_the_same_scores(store, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(5000, 8)).astype("f4")
+    names = np.array([str(n) for n in range(5000)], dtype=object)
+    images = ImageSet(
+        names, np.arange(5000) % 3, ("a", "b", "c"), (), *[np.arange(5000)] * 2, names
+    )
+    cache = FeatureCache(Artifact(store, "features"))
+    cache.add(list(names[::-1]), list(rows[::-1]))
+    whole = cache.read(images).features
+    monkeypatch.setattr(spill, "LARGEST_IN_MEMORY", 100_000)
+    spilled = cache.read(images).features
+    assert not isinstance(spilled.embeddings, np.ndarray)
+    scores = [
+        make_detector("class-mahalanobis").fit(f.take(np.arange(1, 5000))).score(f)
+        for f in (whole, spilled)
+    ]
+    np.testing.assert_array_equal(*scores)

@@ -1,0 +1,48 @@
+"""Class Mahalanobis at ImageNet's size and a tenth of it, read from the Parquet cache.
+
+It needs 12 GB of temporary disk, so `make bench` runs it only when it is named.
+"""
+
+import tempfile
+from argparse import Namespace
+from functools import partial
+
+import numpy as np
+
+from benchmarks.harness import race, show
+from ood_models.data.imageset import ImageSet
+from ood_models.detectors import make_detector
+from ood_models.extraction import SHARD_ROWS
+from ood_models.features import FeatureCache
+from ood_models.store import Artifact
+
+ROWS, WIDTH, CLASSES = 1_280_000, 1024, 1000
+
+
+def names(start: int, stop: int) -> list[str]:
+    return [f"{row:032}" for row in range(start, stop)]
+
+
+def fill(cache: FeatureCache) -> None:
+    random = np.random.default_rng(0)
+    means = random.random((CLASSES, WIDTH), np.float32)
+    for start in range(0, ROWS, SHARD_ROWS):
+        rows = np.arange(start, min(start + SHARD_ROWS, ROWS))
+        embeddings = means[rows % CLASSES] + random.random((len(rows), WIDTH), np.float32)
+        cache.add(names(start, start + len(rows)), list(embeddings))
+
+
+def fit_and_score(cache: FeatureCache, rows: int) -> None:
+    digests, numbers = np.array(names(0, rows), dtype=object), np.arange(rows)
+    images = ImageSet(digests, numbers % CLASSES, (), (), numbers, numbers, digests)
+    features = cache.read(images).features
+    make_detector("class-mahalanobis").fit(features).score(features)
+
+
+def run(options: Namespace) -> None:
+    with tempfile.TemporaryDirectory() as store:
+        race({"": partial(fill, cache := FeatureCache(Artifact(store, "features")))}, 1)
+        sizes = {
+            f"{rows:,} rows": partial(fit_and_score, cache, rows) for rows in (ROWS // 10, ROWS)
+        }
+        show(f"Read, fit and score: {WIDTH:,} wide, {CLASSES:,} classes", race(sizes, 1))

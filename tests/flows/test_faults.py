@@ -1,0 +1,98 @@
+"""What an embedded run survives."""
+
+import errno
+import random
+import resource
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from prefect import flow, task
+from typer.testing import CliRunner
+
+import running
+from mood.flows.cli import app
+from mood.infra import cache, liveness
+from mood.tasks.options import RETRIED
+from ood_models.errors import UserError
+from ood_models.store import Artifact
+from running import mood_json, prefect_rows, processes_of, wait_until
+
+
+@pytest.mark.services
+def test_passing_faults_are_retried_and_mistakes_are_not(services):
+    def attempts(error):
+        made = []
+
+        @task(**RETRIED | {"retry_delay_seconds": 0})
+        def fails():
+            made.append(error)
+            raise error
+
+        flow(lambda: fails(return_state=True))(return_state=True)
+        return len(made)
+
+    errors = ConnectionError(), UserError("no"), OSError(errno.ENOSPC, "full")
+    assert list(map(attempts, errors)) == [4, 1, 1]
+
+
+def test_a_write_that_fails_leaves_nothing(store):
+    limits, artifact = resource.getrlimit(resource.RLIMIT_FSIZE), Artifact(store, "big")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            artifact.write({"a.json": b"0" * 5000})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(Path(artifact.location()).iterdir())
+
+
+def test_pruning_spares_results_the_users_files_and_a_running_job(store, monkeypatch):
+    monkeypatch.setenv("MOOD_STORAGE", store)
+    name = "0" * 24
+    kept = [Artifact(store, key) for key in (f"runs/{name}", f"networks/{name}", "features/mine")]
+    for artifact in (*kept, cached := Artifact(store, f"features/{name}/shard")):
+        artifact.write({"a.json": b"0" * 1000})
+    with liveness.alive("a"), pytest.raises(UserError, match="A run is using"):
+        cache.prune()
+    assert cache.prune(older_than_days=1) == 0
+    before = cache.sizes()["features"]
+    assert cache.prune() == before - cache.sizes()["features"] > 1000
+    assert [each.exists() for each in (*kept, cached)] == [True, True, True, False]
+
+
+def test_the_kuberay_jobs_command_is_one_of_ours(monkeypatch):
+    job = yaml.safe_load((Path(__file__).parents[2] / "infra/rayjob.yaml").read_text())["spec"]
+    calls = []
+    monkeypatch.setattr("mood.flows.commands.run", lambda name, given, as_json: calls.append(given))
+    CliRunner().invoke(app, job["entrypoint"].split()[1:])
+    assert 2 * calls[0]["workers"] == job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+
+
+@pytest.mark.services
+@pytest.mark.slow
+def test_ten_kills_and_a_second_command_change_nothing(tmp_path):
+    words = ["sweep", "digits", "--image-size", "84", "--precision", "float32"]
+    expected = mood_json(tmp_path / "whole", *words)
+    home, output, moments = tmp_path / "killed", tmp_path / "output", random.Random(0)
+    for _ in range(10):
+        process = running.start(home, *words, output=output)
+        wait_until(
+            lambda process=process: "Reading" in output.read_text() or process.poll() is not None
+        )
+        time.sleep(moments.uniform(0, 8))
+        process.kill()
+        process.wait()
+        wait_until(lambda: not processes_of(home))
+    other = running.start(home, *words, output=output)
+    found = mood_json(home, *words)
+    assert other.wait() == 0
+    assert found["mean_auroc"] == pytest.approx(expected["mean_auroc"], abs=1e-4)
+    shards = [
+        path.parent / "digests.parquet" for path in home.glob("store/features/*/*/manifest.json")
+    ]
+    assert sum(pq.read_metadata(shard).num_rows for shard in shards) == expected["extracted"]
+    assert not prefect_rows(home, "SELECT name FROM flow_run WHERE state_type = 'RUNNING'")
+    assert not running.mlflow_client(home).search_runs(["1"], "status = 'RUNNING'")
