@@ -77,7 +77,8 @@ def run(options: Namespace) -> None:
         OODDetector(backbone=options.backbone).fit(images).save(saved)
         one.write_bytes(next(images.encoded()))
 
-        load = f"import timm; timm.create_model({network.name!r}, pretrained=True, num_classes=0, **{network.model_args})"
+        arguments = f"{network.name!r}, pretrained=True, num_classes=0, **{network.model_args}"
+        load = f"import timm; timm.create_model({arguments})"
         contenders = {
             "mood score": partial(
                 command, MOOD, "score", saved, one, "--out", Path(scratch, "one.csv")

@@ -2,6 +2,7 @@
 
 import uuid
 from functools import partial
+from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler

@@ -45,6 +45,10 @@ METHODS = {
         "Two cosine classifiers, MCF and MNC, and the sum of their scores.",
         (Arm("mcf + mnc", ("mcf", "mnc"), ("dml-plus", "mcf", "mnc", "max-avg-logit")),),
     ),
+    "logit-norm": Method(
+        "The LogitNorm baseline: a classifier trained with that loss, read by MSP.",
+        (Arm("logit-norm", ("logit-norm",), ("msp",)),),
+    ),
     "loss-study": Method(
         "Three losses by two heads by the detectors (the DML supplement's Table 6).",
         tuple(

@@ -1,96 +1,18 @@
-"""Every setting, declared once. Flags, flow parameters and config keys are made from these.
-
-Nothing heavy is imported here, so that `mood --help` stays quick.
-"""
+"""The settings of `mood sweep`, `train`, `tune` and `benchmark`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from os import PathLike
-from typing import Any, ClassVar, Literal, Self, get_origin
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
-from ood_models.errors import RateExceeded, UserError, unknown
+from ood_models.errors import UserError, unknown
 from ood_models.methods import METHODS
 from ood_models.recipes import DML_RECIPES, FIELDS, Augmentation, Recipe, Situation, make_recipe
-
-DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
-PAPER_BACKBONE = "beit_large_patch16_224.in22k_ft_in22k"
-
-
-def setting(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def check_tpr(tpr: float) -> None:
-    if not 0 < tpr < 1:
-        raise UserError(f"--tpr is a fraction between 0 and 1, such as 0.95, not {tpr:g}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """What a flow takes. A preset fills in whatever the user has not set."""
-
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
-    ARGUMENTS: ClassVar[tuple[str, ...]] = ("dataset",)  # Those given by position, not by flag.
-
-    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "Where networks run.")
-
-    @classmethod
-    def defaults(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """What the preset sets, given what the user has."""
-        return cls.PRESETS.get(str(chosen.get("preset", "default")), {})
-
-    @classmethod
-    def of(cls, **given: Any) -> Self:
-        """For Python callers, who may give a path, or one value where several are allowed."""
-        types = {each.name: each.type for each in fields(cls)}
-        values = cls.defaults(given) | given
-        for name, value in values.items():
-            if name not in types:
-                raise unknown("setting", name, types)
-            if get_origin(types[name]) is tuple:
-                values[name] = tuple(value) if isinstance(value, list | tuple) else (value,)
-            elif isinstance(value, PathLike):
-                values[name] = str(value)
-        return cls(**values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings(Options):
-    """For the flows that work on a dataset with a network."""
-
-    dataset: str = setting(
-        "cifar10", "A built-in name, or a folder with train and test as Parquet or class folders."
-    )
-    preset: str = setting("default", "A named group of settings; see `mood list`.")
-    backbone: str = setting(DEFAULT_BACKBONE, "A timm name, or a folder of weights and config.")
-    checkpoint: str | None = setting(None, "A file of weights to load into the backbone.")
-    image_size: int | None = setting(None, "Input side in pixels; the backbone's own if unset.")
-    crop: bool = setting(False, "Centre-crop as the paper does, instead of using the whole image.")
-    train_per_class: int | None = setting(None, "Use only each class's first N training images.")
-    test_per_class: int | None = setting(None, "Use only each class's first N test images.")
-    tpr: float = setting(0.95, "The share of normal images that the threshold must keep.")
-    seed: tuple[int, ...] = setting((0,), "Seeds splits and training. Give several for mean ± SD.")
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "The networks' arithmetic; auto is 16-bit where the hardware has it."
-    )
-    imagenet: str | None = setting(None, "Your copy of ImageNet-1k or ImageNet-30.")
-
-    def __post_init__(self) -> None:
-        if self.preset not in self.PRESETS:
-            raise unknown("preset", self.preset, self.PRESETS)
-        check_tpr(self.tpr)
-        if not self.seed or min(self.seed) < 0:
-            raise UserError("--seed takes whole numbers from 0 up.")
-        self._require_positive("image_size", "train_per_class", "test_per_class")
-
-    def _require_positive(self, *names: str) -> None:
-        for name in names:
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise UserError(f"{flag(name)} must be above 0, not {value}.")
+from ood_models.settings.base import (
+    PAPER_BACKBONE,
+    ClassifierSettings,
+    Settings,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,21 +152,6 @@ class TuneSettings(TrainSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(Settings):
-    """What must be said about a classifier that the user trained."""
-
-    mean: tuple[float, ...] = setting((), "Your classifier's input mean, for pixels from 0 to 1.")
-    std: tuple[float, ...] = setting((), "Your classifier's input deviation.")
-    interpolation: Literal["bicubic", "bilinear"] = setting(
-        "bicubic", "How your classifier's images are resized."
-    )
-    class_order: tuple[str, ...] = setting(
-        (), "Your classifier's classes in logit order; or `sorted`; or `dataset`, as in its files."
-    )
-    calibration: str | None = setting(None, "ID images that your classifier never trained on.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class BenchmarkSettings(StartSettings, ClassifierSettings):
     arch: str | None = setting(
         None,
@@ -275,54 +182,3 @@ class BenchmarkSettings(StartSettings, ClassifierSettings):
     def _is_dml(cls, chosen: Mapping[str, Any]) -> bool:
         methods = chosen.get("method", "mood")
         return "mood" not in (methods if isinstance(methods, list | tuple) else [methods])
-
-
-@dataclass(frozen=True, kw_only=True)
-class FitSettings(ClassifierSettings):
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}, "fast": {"image_size": 112}}
-
-    dataset: str = setting("", "Normal images: a folder, class folders, Parquet or a CSV list.")
-    out: str = setting("", "The folder to save the detector in.")
-    overwrite: bool = setting(False, "Replace a detector that is already there.")
-    ood: tuple[str, ...] = setting((), "OOD images, only to report how many are caught.")
-    detector: str | None = setting(None, "If unset, mahalanobis; or relative-knn, given classes.")
-    arch: str | None = setting(
-        None, "With --checkpoint, your classifier: a name or module:factory."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.seed) > 1:
-            raise UserError("One detector is fitted, so --seed takes one value.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoreSettings(Options):
-    ARGUMENTS: ClassVar[tuple[str, ...]] = ("detector", "paths")
-
-    detector: str = setting("", "A saved detector's folder.")
-    paths: tuple[str, ...] = setting((), "Images, folders, CSV lists or Parquet files.")
-    out: str = setting("", "The .csv or .parquet file to write.")
-    tpr: float | None = setting(None, "The share of normal images to keep; as fitted if unset.")
-    fail_above: float | None = setting(None, "Exit 3 if a larger share is OOD or unreadable.")
-    gallery: str | None = setting(None, "An HTML file to show the most unusual images in.")
-    normal: str | None = setting(None, "Normal images for the gallery, if they have moved.")
-    precision: Literal["float32", "bfloat16", "float16"] | None = setting(
-        None, "The networks' arithmetic; as fitted if unset."
-    )
-    trust_code: bool = setting(False, "Run the Python code that the detector was saved with.")
-
-    def __post_init__(self) -> None:
-        if not (self.detector and self.paths and self.out):
-            raise UserError("Name a detector, the images to score, and --out FILE.")
-        if self.tpr is not None:
-            check_tpr(self.tpr)
-        if self.fail_above is not None and not 0 <= self.fail_above < 1:
-            raise UserError(f"--fail-above is a fraction such as 0.1, not {self.fail_above:g}.")
-
-    def gate(self, rate: float) -> None:
-        if self.fail_above is not None and rate > self.fail_above:
-            raise RateExceeded(
-                f"{100 * rate:.1f}% of the images are OOD or unreadable, which is above "
-                f"--fail-above {self.fail_above:g}."
-            )

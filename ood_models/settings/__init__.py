@@ -1,0 +1,39 @@
+"""Every setting, declared once. Flags, flow parameters and config keys are made from these.
+
+Nothing heavy is imported here, so that `mood --help` stays quick.
+"""
+
+from ood_models.settings.base import (
+    DEFAULT_BACKBONE,
+    ClassifierSettings,
+    Options,
+    Settings,
+    check_tpr,
+    flag,
+)
+from ood_models.settings.experiments import (
+    BenchmarkSettings,
+    StartSettings,
+    SweepSettings,
+    TrainingSettings,
+    TrainSettings,
+    TuneSettings,
+)
+from ood_models.settings.saved import FitSettings, ScoreSettings
+
+__all__ = [
+    "DEFAULT_BACKBONE",
+    "BenchmarkSettings",
+    "ClassifierSettings",
+    "FitSettings",
+    "Options",
+    "ScoreSettings",
+    "Settings",
+    "StartSettings",
+    "SweepSettings",
+    "TrainSettings",
+    "TrainingSettings",
+    "TuneSettings",
+    "check_tpr",
+    "flag",
+]

@@ -1,0 +1,103 @@
+"""The settings that several flows share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import Any, ClassVar, Literal, Self, get_origin
+
+from ood_models.errors import UserError, unknown
+
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+PAPER_BACKBONE = "beit_large_patch16_224.in22k_ft_in22k"
+
+
+def setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_tpr(tpr: float) -> None:
+    if not 0 < tpr < 1:
+        raise UserError(f"--tpr is a fraction between 0 and 1, such as 0.95, not {tpr:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What a flow takes. A preset fills in whatever the user has not set."""
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
+    ARGUMENTS: ClassVar[tuple[str, ...]] = ("dataset",)  # Those given by position, not by flag.
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "Where networks run.")
+
+    @classmethod
+    def defaults(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """What the preset sets, given what the user has."""
+        return cls.PRESETS.get(str(chosen.get("preset", "default")), {})
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """For Python callers, who may give a path, or one value where several are allowed."""
+        types = {each.name: each.type for each in fields(cls)}
+        values = cls.defaults(given) | given
+        for name, value in values.items():
+            if name not in types:
+                raise unknown("setting", name, types)
+            if get_origin(types[name]) is tuple:
+                values[name] = tuple(value) if isinstance(value, list | tuple) else (value,)
+            elif isinstance(value, PathLike):
+                values[name] = str(value)
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """For the flows that work on a dataset with a network."""
+
+    dataset: str = setting(
+        "cifar10", "A built-in name, or a folder with train and test as Parquet or class folders."
+    )
+    preset: str = setting("default", "A named group of settings; see `mood list`.")
+    backbone: str = setting(DEFAULT_BACKBONE, "A timm name, or a folder of weights and config.")
+    checkpoint: str | None = setting(None, "A file of weights to load into the backbone.")
+    image_size: int | None = setting(None, "Input side in pixels; the backbone's own if unset.")
+    crop: bool = setting(False, "Centre-crop as the paper does, instead of using the whole image.")
+    train_per_class: int | None = setting(None, "Use only each class's first N training images.")
+    test_per_class: int | None = setting(None, "Use only each class's first N test images.")
+    tpr: float = setting(0.95, "The share of normal images that the threshold must keep.")
+    seed: tuple[int, ...] = setting((0,), "Seeds splits and training. Give several for mean ± SD.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "The networks' arithmetic; auto is 16-bit where the hardware has it."
+    )
+    imagenet: str | None = setting(None, "Your copy of ImageNet-1k or ImageNet-30.")
+
+    def __post_init__(self) -> None:
+        if self.preset not in self.PRESETS:
+            raise unknown("preset", self.preset, self.PRESETS)
+        check_tpr(self.tpr)
+        if not self.seed or min(self.seed) < 0:
+            raise UserError("--seed takes whole numbers from 0 up.")
+        self._require_positive("image_size", "train_per_class", "test_per_class")
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise UserError(f"{flag(name)} must be above 0, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierSettings(Settings):
+    """What must be said about a classifier that the user trained."""
+
+    mean: tuple[float, ...] = setting((), "Your classifier's input mean, for pixels from 0 to 1.")
+    std: tuple[float, ...] = setting((), "Your classifier's input deviation.")
+    interpolation: Literal["bicubic", "bilinear"] = setting(
+        "bicubic", "How your classifier's images are resized."
+    )
+    class_order: tuple[str, ...] = setting(
+        (), "Your classifier's classes in logit order; or `sorted`; or `dataset`, as in its files."
+    )
+    calibration: str | None = setting(None, "ID images that your classifier never trained on.")
