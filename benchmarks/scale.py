@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
+from ood_models.evaluation import Measured
 from ood_models.extraction import SHARD_ROWS
-from ood_models.features import FeatureCache
+from ood_models.features import FeatureCache, Features
 from ood_models.store import Artifact
 
 ROWS, WIDTH, CLASSES = 1_280_000, 1024, 1000
@@ -32,11 +33,23 @@ def fill(cache: FeatureCache) -> None:
         cache.add(names(start, start + len(rows)), list(embeddings))
 
 
-def fit_and_score(cache: FeatureCache, rows: int) -> None:
+def read(cache: FeatureCache, rows: int) -> Features:
     digests, numbers = np.array(names(0, rows), dtype=object), np.arange(rows)
     images = ImageSet(digests, numbers % CLASSES, (), (), numbers, numbers, digests)
-    features = cache.read(images).features
+    return cache.read(images).features
+
+
+def fit_and_score(cache: FeatureCache, rows: int) -> None:
+    features = read(cache, rows)
     make_detector("class-mahalanobis").fit(features).score(features)
+
+
+def one_class(cache: FeatureCache) -> None:
+    """What a 1,000-class sweep does for each class, and the reading that it does once."""
+    features = read(cache, 51_280)
+    train, test = features.take(slice(1280)), features.take(slice(1280, None))
+    scores = make_detector("mahalanobis").fit(train).score(test)
+    Measured.of({str(k): scores[test.labels == k] for k in range(CLASSES)}, "0", 0.0)
 
 
 def run(options: Namespace) -> None:
@@ -46,3 +59,4 @@ def run(options: Namespace) -> None:
             f"{rows:,} rows": partial(fit_and_score, cache, rows) for rows in (ROWS // 10, ROWS)
         }
         show(f"Read, fit and score: {WIDTH:,} wide, {CLASSES:,} classes", race(sizes, 1))
+        show("One class of a 1,000-class sweep", race({"mood": partial(one_class, cache)}, 2))

@@ -150,6 +150,17 @@ def export(
 
 
 @app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="MLflow run ids.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Set sweeps or benchmarks side by side, with paired intervals on their differences."""
+    from mood.flows import commands
+
+    commands.compare(runs, as_json)
+
+
+@app.command()
 def up(
     ray: Annotated[bool, typer.Option("--ray", help="Also start a Ray head for jobs.")] = False,
     prefect_port: int = 4200,

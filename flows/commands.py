@@ -35,6 +35,7 @@ from ood_models.settings import (
 
 if TYPE_CHECKING:
     from ood_models.reports.records import Summary
+    from ood_models.store import Artifact
 
 
 class Command(NamedTuple):
@@ -101,11 +102,25 @@ def export(
 ) -> None:
     with _session("export") as screen:
         from ood_models.saved.export import export as find
-        from ood_models.store import Artifact
 
-        bundle = find(Artifact(workspace.storage(), f"runs/{run}"), name, detector, seed)
+        bundle = find(_run_folder(run), name, detector, seed)
         bundle.save(out, overwrite)
         screen.out.print(printable(f"Saved {bundle.spec} to {out}"), soft_wrap=True)
+
+
+def compare(runs: list[str], as_json: bool) -> None:
+    with _session("compare") as screen:
+        from ood_models.reports import compare as report
+
+        _show(
+            screen, report.compare({run: _run_folder(run) for run in runs}), as_json, report.tables
+        )
+
+
+def _run_folder(run: str) -> "Artifact":
+    from ood_models.store import Artifact
+
+    return Artifact(workspace.storage(), f"runs/{run}")
 
 
 def deploy(pool: str, limit: int) -> None:

@@ -7,7 +7,9 @@ from prefect import flow
 from mood.flows.entry import entry_flow
 from mood.infra.hardware import hardware
 from mood.infra.tracking import Run, tracked
+from mood.tasks.classes import diagnose_trained
 from mood.tasks.data import Start, download, prepare_training
+from mood.tasks.features import extract_features
 from mood.tasks.results import provenance, publish, unreadable_note
 from mood.tasks.training import Trainer, train_stage
 from ood_models.networks.network import Network
@@ -56,4 +58,15 @@ def train(settings: TrainSettings) -> Summary:
         summary = report.summarise(stage.name, source.name, job)
         notes = unreadable_note(summary["unreadable"])
         summary |= {"mlflow_run_id": run.run_id, "notes": notes, "provenance": params}
-        return publish(run, summary, {}, summary["metrics"], report.tables(summary))
+        if stage.recipe.supervised:
+            sets, _ = extract_features(
+                [job.train, job.held_out], (Network.load(job.result),), machine
+            )
+            summary["diagnostics"] = diagnose_trained(*sets)
+        return publish(
+            run,
+            summary,
+            {},
+            summary["metrics"] | summary.get("diagnostics", {}),
+            report.tables(summary),
+        )

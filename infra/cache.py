@@ -14,6 +14,7 @@ CACHED = {
     "features": "embeddings",
     "scores": "each detector's scores; runs keep their own copy",
     "classes": "predictions and diagnostics",
+    "figures": "reports' figures; runs keep their own copy",
     "validations": "search trials' AUROC",
     "packs": "copies of images, for workers",
     "weights": "copies of released weights, for workers",

@@ -41,10 +41,10 @@ def head_settings() -> dict[str, str]:
 @contextmanager
 def head(port: int, dashboard_port: int | None = None) -> Iterator[Service]:
     """A head at `port`, which with a `dashboard_port` also takes jobs."""
-    import torch
+    from ood_models.networks.runtime import machine_cores
 
     # Ray gives a job one thread unless this is set.
-    cores = str(torch.get_num_threads())
+    cores = str(machine_cores())
     settings = {"OMP_NUM_THREADS": cores} | head_settings()
     command = ["ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
     command += [f"--node-ip-address={LOOPBACK}", f"--port={port}", f"--num-cpus={cores}"]

@@ -32,6 +32,15 @@ def check_classifier(test: FeatureSet) -> None:
 
 
 @task(**RETRIED)
+def diagnose_trained(train: FeatureSet, held_out: FeatureSet) -> dict[str, float]:
+    """With no test set, half of the held-out images fit the temperature and half measure ECE."""
+    fresh = held_out.load().features
+    halves = fresh.take(slice(0, None, 2)), fresh.take(slice(1, None, 2))
+    found = diagnostics.diagnose(("",), train.load().features, *halves, labelled=True)[""]
+    return {key: found[key] for key in ("wfc", "cfc", "ece", "ece_scaled", "temperature")}
+
+
+@task(**RETRIED)
 def classify(
     names: tuple[str, ...],
     train: FeatureSet,

@@ -17,7 +17,7 @@ from ood_models.errors import some
 from ood_models.fitting import FeatureSet
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
-from ood_models.reports import benchmark, sweep
+from ood_models.reports import benchmark, compare, sweep
 from ood_models.reports.records import ArmScores, ClassScores, Summary
 from ood_models.reports.tables import Table, markdown
 from ood_models.saved.export import FITTED, record
@@ -93,13 +93,17 @@ def completed(run: Run, summary: Summary, sets: Iterable[FeatureSet]) -> Summary
 
 
 def _bulk(results: Sequence[ClassScores], scores: Iterable[pa.Table]) -> dict[str, bytes]:
-    """The files that stay out of MLflow: every image's score, and what `mood export` reads."""
+    """The files that stay out of MLflow: all scores, and what `export` and `compare` read."""
     fitted = [
         {"name": result.name} | record(scored.fitting)
         for result in results
         for scored in result.by_detector.values()
     ]
-    return {SCORES: parquet_bytes(scores), FITTED: json_bytes(fitted)}
+    return {
+        SCORES: parquet_bytes(scores),
+        FITTED: json_bytes(fitted),
+        compare.REPLICATES: compare.replicates(results),
+    }
 
 
 @task(**RETRIED)

@@ -1,6 +1,7 @@
 """Where a network runs, and in which arithmetic."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
@@ -21,6 +22,12 @@ class Runtime:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
 
 
+@cache
+def machine_cores() -> int:
+    """Asked once, since a thread that starts during an extraction would be told 1."""
+    return torch.get_num_threads()
+
+
 @dataclass(frozen=True)
 class Hardware:
     """What a job may use: this machine, or a cluster's workers."""
@@ -34,7 +41,7 @@ class Hardware:
     def here(cls, device: str = "auto", precision: str = "auto") -> Self:
         runtime = choose_runtime(device, precision)
         gpus = torch.cuda.device_count() if runtime.device == "cuda" else 0
-        return cls(runtime, torch.get_num_threads(), gpus)
+        return cls(runtime, machine_cores(), gpus)
 
     @property
     def devices(self) -> int:

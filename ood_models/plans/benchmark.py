@@ -110,6 +110,9 @@ def plan_benchmark(
         named = settings.pretrain_data
         pool = open_images(find(named), TRAIN, labelled) if named else train
         pool = pool.first_per_class(settings.train_per_class)
+        taught = set(pool.classes) - set(classes) if labelled else set()
+        if leaked := [name for name, images in ood.items() if taught & set(images.classes)]:
+            notes.append(f"Label leak: the intermediate stage learns classes of {some(leaked)}.")
 
     seeds = {}
     for seed, network in zip(settings.seed, starts, strict=True):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,19 @@ import pyarrow as pa
 from ood_models.evaluation import Measured, over_seeds
 from ood_models.fitting import ID
 from ood_models.plans.benchmark import MEANS
-from ood_models.reports.figures import collapse_against_auroc
+from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
-from ood_models.reports.records import ArmScores, Summary
-from ood_models.reports.tables import HEADINGS, Table, csv_bytes, percent
+from ood_models.reports.published import beside_benchmark
+from ood_models.reports.records import ArmScores, Summary, setup
+from ood_models.reports.tables import (
+    HEADINGS,
+    LEGEND,
+    Table,
+    csv_bytes,
+    exports,
+    metric_table,
+    percent,
+)
 
 LISTED_UNDETECTED = 12
 DIAGNOSTICS = {
@@ -64,9 +74,9 @@ def _network(seeds: Sequence[ArmScores]) -> dict[str, Any]:
     about = found[0] | {"accuracy": float(np.mean([each["accuracy"] for each in found]))}
     if len(found) > 1:
         about["accuracy_sd"] = float(np.std([each["accuracy"] for each in found], ddof=1))
-    for name, figures in about["classifiers"].items():
-        for key in figures.keys() & DIAGNOSTICS.keys():
-            figures[key] = float(np.mean([each["classifiers"][name][key] for each in found]))
+    for name, values in about["classifiers"].items():
+        for key in values.keys() & DIAGNOSTICS.keys():
+            values[key] = float(np.mean([each["classifiers"][name][key] for each in found]))
     return about
 
 
@@ -99,20 +109,22 @@ def metrics(summary: Summary, arm: str) -> dict[str, float]:
     found |= {key: value for key, value in first.items() if isinstance(value, float)}
     for row in rows:
         found |= {f"{row['detector']}/{row['ood']}/{k}": row[k] for k in ("auroc", "fpr95")}
-    for name, figures in network["classifiers"].items():
+    for name, values in network["classifiers"].items():
         prefix = f"{name}/" if len(network["classifiers"]) > 1 else ""
-        found |= {prefix + key: figures[key] for key in DIAGNOSTICS if key in figures}
+        found |= {prefix + key: values[key] for key in DIAGNOSTICS if key in values}
     return found
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
-    keys = (
-        ("auroc", "fpr95")
-        if brief
-        else ("auroc", "interval", "fpr95", "fpr95_ood", "tpr", "ood_rejected")
-    )
-    found = [_by_detector(summary, key) for key in keys]
-    return [*found, _networks(summary), *([] if brief else [_undetected_table(summary)])]
+    main = [_by_detector(summary, "auroc"), _by_detector(summary, "fpr95"), _networks(summary)]
+    if brief:
+        return main
+    main[1] = replace(main[1], note=LEGEND)
+    rows = [(row["detector"], row) for row in summary["means"] if row["ood"] == "mean"]
+    if len(summary["networks"]) > 1:
+        rows = [(f"{row['network']}: {name}", row) for name, row in rows]
+    means = metric_table("Means over the OOD sets", "Detector", rows, tuple(HEADINGS), 0)
+    return [*main, means, *beside_benchmark(summary), _undetected_table(summary)]
 
 
 def _by_detector(summary: Summary, key: str) -> Table:
@@ -130,8 +142,8 @@ def _by_detector(summary: Summary, key: str) -> Table:
 def _networks(summary: Summary) -> Table:
     rows = []
     for arm, about in summary["networks"].items():
-        for name, figures in about["classifiers"].items():
-            cells = [_diagnostic(figures, key) for key in DIAGNOSTICS]
+        for name, values in about["classifiers"].items():
+            cells = [_diagnostic(values, key) for key in DIAGNOSTICS]
             rows.append([arm if len(about["classifiers"]) == 1 else name, *cells])
         if not about["classifiers"]:
             rows.append([f"{arm} ({about['predicted_by']})", percent(about, "accuracy")])
@@ -140,10 +152,10 @@ def _networks(summary: Summary) -> Table:
     return Table("Classification", header, [row + [""] * (width - len(row)) for row in rows])
 
 
-def _diagnostic(figures: dict[str, Any], key: str) -> str:
-    if key not in figures:
+def _diagnostic(values: dict[str, Any], key: str) -> str:
+    if key not in values:
         return ""
-    return f"{figures[key]:.3g}" if key in ("temperature", "wfc", "cfc") else percent(figures, key)
+    return f"{values[key]:.3g}" if key in ("temperature", "wfc", "cfc") else percent(values, key)
 
 
 def _undetected_table(summary: Summary) -> Table:
@@ -173,12 +185,42 @@ def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
             ]
         ),
     }
-    figures = {}
-    if len(points := _collapse_points(summary)) > 2:
-        figures["AUROC against feature collapse"] = made["collapse.png"] = collapse_against_auroc(
-            points
-        )
-    return made | {"report.html": render_page(summary, tables(summary), figures)}
+    first, listed = results[0].first, tables(summary)
+
+    def draw() -> dict[str, bytes]:
+        normal, *others = closeup.groups(first).items()
+        pairs = {name: (normal[1].scores, group.scores) for name, group in others}
+        drawn = closeup.draw(first) | {"roc.png": figures.roc_curves(pairs)}
+        curves = {
+            name: each["reliability"]
+            for about in summary["networks"].values()
+            for name, each in about["classifiers"].items()
+            if "wfc" in each
+        }
+        if curves:
+            drawn["reliability.png"] = figures.reliability(curves)
+        if len(points := _collapse_points(summary)) > 2:
+            drawn["collapse.png"] = figures.collapse_against_auroc(points)
+        return drawn
+
+    drawn = closeup.cached([each for r in results for each in r.by_detector.values()], draw)
+    name = first.fitting.detector
+    captions = {
+        "roc.png": f"ROC curves of {name}",
+        "scores.png": f"Scores of {name}",
+        "features.png": "t-SNE of the features",
+        "reliability.png": "Reliability, before temperature scaling",
+        "collapse.png": "AUROC against feature collapse",
+    }
+    shown = {caption: drawn[file] for file, caption in captions.items() if file in drawn}
+    protocol = f"Multi-class protocol: the whole ID set is normal. {setup(summary)}"
+    page = render_page(
+        summary | {"protocol": protocol},
+        listed,
+        shown,
+        {f"The worst mistakes of {name}": closeup.worst(first)},
+    )
+    return made | drawn | exports(listed, summary["headline"]) | {"report.html": page}
 
 
 def _collapse_points(summary: Summary) -> dict[str, dict[str, float]]:

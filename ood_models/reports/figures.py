@@ -1,11 +1,15 @@
 """Figures as PNG bytes."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.figure import Figure
+from matplotlib.offsetbox import AnnotationBbox, OffsetImage
+from matplotlib.rcsetup import cycler
+from PIL import Image
 
 MOST_ANNOTATED, MOST_LABELLED = 20, 60
 
@@ -50,11 +54,92 @@ def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
     figure = Figure(figsize=(10, 4), layout="constrained")
     pairs = ("wfc", "max-norm"), ("cfc", "max-cosine")
     for axes, (measure, detector) in zip(figure.subplots(1, 2), pairs, strict=True):
-        for name, point in points.items():
-            axes.scatter(point[measure], 100 * point[detector], label=name)
+        for point in points.values():
+            axes.scatter(point[measure], 100 * point[detector])
         axes.set(xlabel=measure.upper(), ylabel=f"Mean AUROC of {detector} (%)")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    _legend(figure, axes.collections, points)
     return _png(figure)
+
+
+def roc_curves(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> bytes:
+    """For each name, from its ID and OOD scores. Good detectors differ only at the far left."""
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes, kept = figure.subplots(), np.linspace(0, 1, 401)
+    axes.set_prop_cycle(cycler(linestyle=["-", "--"]) * rcParams["axes.prop_cycle"])
+    for normal, ood in pairs.values():
+        let_through = np.searchsorted(np.sort(ood), np.quantile(normal, kept), "right") / len(ood)
+        axes.plot(100 * let_through, 100 * kept, linewidth=1.3)
+    axes.set_xscale("symlog", linthresh=0.1, linscale=0.3)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.axhline(95, color="0.6", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="OOD let through (%)", ylabel="ID kept (%)", xlim=(0, 100), ylim=(40, 100.5))
+    if len(pairs) <= MOST_ANNOTATED:
+        _legend(figure, axes.lines[:-1], pairs)
+    return _png(figure)
+
+
+def distributions(
+    scores: Mapping[str, np.ndarray],
+    threshold: float,
+    examples: Mapping[str, Sequence[tuple[float, Image.Image]]],
+) -> bytes:
+    """MOOD's Figure A2: each set's scores, above some of its images at theirs."""
+    figure = Figure(figsize=(9, 3 + 0.6 * len(scores)), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.6, 0.6 * len(scores)])
+    ends = [*np.concatenate([np.quantile(s, [0.005, 0.995]) for s in scores.values()]), threshold]
+    bins = np.histogram_bin_edges(ends, 60)
+    for row, (name, values) in enumerate(scores.items()):
+        shares = np.histogram(values, bins)[0] / len(values)
+        top.stairs(100 * shares, bins, fill=True, alpha=0.5, color=f"C{row}")
+        for score, image in examples[name]:
+            picture = OffsetImage(image.resize((64, 64), Image.Resampling.BICUBIC), zoom=0.5)
+            frame = {"edgecolor": f"C{row}", "linewidth": 2}
+            bottom.add_artist(AnnotationBbox(picture, (score, row), pad=0.1, bboxprops=frame))
+    line = top.axvline(threshold, color="black", linestyle="--", linewidth=1)
+    bottom.axvline(threshold, color="black", linestyle="--", linewidth=1)
+    top.set(ylabel="Share of images (%)")
+    bottom.set(xlabel="Score", ylim=(len(scores) - 0.5, -0.5), yticks=[])
+    _legend(figure, [*top.patches, line], [*scores, "Threshold"])
+    return _png(figure)
+
+
+def tsne(features: Mapping[str, np.ndarray]) -> bytes:
+    """MOOD's Figure A1. The first set is grey, so that the others keep their colours."""
+    from sklearn.manifold import TSNE
+
+    rows = np.vstack(list(features.values()))
+    # A little noise keeps identical features, which t-SNE cannot place, apart.
+    rows = rows + np.random.default_rng(0).normal(0, 1e-6, rows.shape)
+    placed = TSNE(
+        perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0
+    ).fit_transform(rows)
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xticks": [], "yticks": []})
+    for row, part in enumerate(np.split(placed, np.cumsum(list(map(len, features.values())))[:-1])):
+        axes.scatter(*part.T, s=12, color=f"C{row - 1}" if row else "0.7")
+    _legend(figure, axes.collections, features)
+    return _png(figure)
+
+
+def reliability(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
+    """Each classifier's accuracy against its confidence. Bins of under 1% are left out."""
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    for bins in curves.values():
+        kept = 100 * np.array([each[1:] for each in bins if each[0] >= 0.01])
+        axes.plot(*kept.T, marker="o", markersize=4)
+    axes.axline((0, 0), slope=1, color="0.6", linestyle=":")
+    axes.set(xlabel="Confidence (%)", ylabel="Accuracy (%)", xlim=(0, 101), ylim=(0, 101))
+    _legend(figure, axes.lines[:-1], curves)
+    return _png(figure)
+
+
+def _legend(figure: Figure, handles: Iterable[Any], names: Iterable[str]) -> None:
+    legend = figure.legend(
+        list(handles), _short(list(names)), loc="outside right upper", fontsize=9
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _png(figure: Figure) -> bytes:

@@ -13,6 +13,11 @@ from ood_models.store import Artifact
 Summary = dict[str, Any]
 
 
+def setup(summary: Summary) -> str:
+    text = "{backbone} at {image_size} px; {train_images:,} training, {test_images:,} test images."
+    return text.format_map(summary["provenance"])
+
+
 @dataclass(frozen=True)
 class Scored:
     """One fitted detector, and the test sets that it has scored."""

@@ -6,10 +6,11 @@ import pyarrow as pa
 
 from ood_models.detectors import make_detector
 from ood_models.evaluation import Measured, over_seeds
-from ood_models.reports.figures import auroc_matrix
+from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
-from ood_models.reports.records import ClassScores, Summary
-from ood_models.reports.tables import HEADINGS, Table, csv_bytes, metric_table, percent
+from ood_models.reports.published import beside_sweep
+from ood_models.reports.records import ClassScores, Summary, setup
+from ood_models.reports.tables import HEADINGS, Table, csv_bytes, exports, metric_table, percent
 
 BRIEF = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
 
@@ -28,6 +29,8 @@ def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
         "classes": detectors[0]["classes"],
         "headline": f"{about['dataset']}: mean one-class AUROC {percent(mean, 'auroc')}% "
         f"over {count} class{'es' if count > 1 else ''}",
+        "protocol": "One-class protocol: each class in turn is normal, and the others are OOD. "
+        f"{setup(about)}",
         "detectors": detectors,
         **about,
         "notes": about["notes"] + _pseudo_inverse_note(results[0]),
@@ -68,7 +71,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
             totals=1,
         )
         for result in summary["detectors"]
-    ]
+    ] + ([] if brief else beside_sweep(summary))
 
 
 def score_tables(results: Sequence[ClassScores]) -> Iterator[pa.Table]:
@@ -79,7 +82,7 @@ def score_tables(results: Sequence[ClassScores]) -> Iterator[pa.Table]:
 
 
 def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
-    """The report page, results.csv, and the first detector's matrix as CSV and as a figure."""
+    """The report page, its tables and its figures, which show the first detector."""
     keys = list(summary["detectors"][0]["mean"])
     rows = [
         [result["detector"], row["name"], *(row[key] for key in keys)]
@@ -90,15 +93,39 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     others = [name for row in summary["classes"] for name in row["auroc_against"]]
     columns = list(dict.fromkeys(names + others))
     matrix = [[row["auroc_against"].get(name) for name in columns] for row in summary["classes"]]
-    title = f"{summary['dataset']}, {summary['detectors'][0]['detector']}"
-    figure = auroc_matrix(title, names, columns, matrix)
-    return {
-        "report.html": render_page(
-            summary, tables(summary), {"AUROC of each pair of classes": figure}
-        ),
-        "results.csv": csv_bytes([["detector", "class", *keys], *rows]),
-        "auroc_matrix.csv": csv_bytes(
-            [["class", *columns], *([name, *row] for name, row in zip(names, matrix, strict=True))]
-        ),
-        "auroc_matrix.png": figure,
+    hardest = min(summary["classes"], key=lambda row: row["auroc"])["name"]
+    first_seed = {result.name: result.first for result in results if result.seed == results[0].seed}
+
+    def draw() -> dict[str, bytes]:
+        shown = sorted(summary["classes"], key=lambda row: row["auroc"])[: figures.MOST_ANNOTATED]
+        parts = {row["name"]: closeup.groups(first_seed[row["name"]]).values() for row in shown}
+        pairs = {name: (normal.scores, ood.scores) for name, (normal, ood) in parts.items()}
+        return closeup.draw(first_seed[hardest]) | {
+            "auroc_matrix.png": figures.auroc_matrix(
+                summary["detectors"][0]["detector"], names, columns, matrix
+            ),
+            "roc.png": figures.roc_curves(pairs),
+        }
+
+    drawn, listed = closeup.cached([result.first for result in results], draw), tables(summary)
+    captions = {
+        "AUROC of each pair of classes": drawn["auroc_matrix.png"],
+        "ROC curves, hardest class first": drawn["roc.png"],
+        f"Scores with {hardest}, the hardest class, as normal": drawn["scores.png"],
+        f"t-SNE of the features, with {hardest} as normal": drawn["features.png"],
     }
+    worst = {f"The worst mistakes with {hardest} as normal": closeup.worst(first_seed[hardest])}
+    return (
+        drawn
+        | exports(listed, summary["headline"])
+        | {
+            "report.html": render_page(summary, listed, captions, worst),
+            "results.csv": csv_bytes([["detector", "class", *keys], *rows]),
+            "auroc_matrix.csv": csv_bytes(
+                [
+                    ["class", *columns],
+                    *([name, *row] for name, row in zip(names, matrix, strict=True)),
+                ]
+            ),
+        }
+    )

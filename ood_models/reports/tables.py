@@ -61,8 +61,41 @@ def markdown(tables: Iterable[Table], headline: str) -> str:
     for table in tables:
         rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|"
         lines += ["", f"### {_plain(table.title)}", "", line(table.header), rule]
-        lines += map(line, table.rows)
+        lines += [*map(line, table.rows), *(["", _plain(table.note)] if table.note else [])]
     return "\n".join(lines) + "\n"
+
+
+def latex(tables: Iterable[Table]) -> str:
+    """Tables for the booktabs package."""
+
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(map(_typeset, cells)) + r" \\"
+
+    lines = []
+    for table in tables:
+        columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
+        lines += [r"\begin{table}", rf"\caption{{{_typeset(f'{table.title}. {table.note}')}}}"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
+        lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def exports(tables: Sequence[Table], headline: str) -> dict[str, bytes]:
+    return {"tables.md": markdown(tables, headline).encode(), "tables.tex": latex(tables).encode()}
+
+
+def _typeset(text: str) -> str:
+    named = {
+        "\\": "textbackslash",
+        "~": "textasciitilde",
+        "^": "textasciicircum",
+        "<": "textless",
+        ">": "textgreater",
+    }
+    special = {char: rf"\{name}{{}}" for char, name in named.items()} | {
+        c: rf"\{c}" for c in "&%$#_{}"
+    }
+    return " ".join(text.split()).translate(str.maketrans(special | {"[": "{[}", "±": r"$\pm$"}))
 
 
 def _plain(text: str) -> str:

@@ -110,7 +110,7 @@ class StartSettings(TrainingSettings):
             return {name: value for name, value in values.items() if name != "arch"}
         if not cls._is_dml(chosen):
             return values
-        usual = "resnet50" if chosen.get("dataset") == "imagenet" else "wrn-40-2"
+        usual = "resnet50" if str(chosen.get("dataset")).startswith("imagenet") else "wrn-40-2"
         arch = cls.DML_ARCHITECTURES.get(str(chosen.get("preset")), usual)
         return {"arch": arch, "crop": True}
 

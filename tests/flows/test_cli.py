@@ -1,6 +1,8 @@
 """The command line, as a separate process with everything embedded."""
 
 import csv
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -118,6 +120,26 @@ class TestEmbeddedSweep:
         words = ["export", ran.summary["mlflow_run_id"], "--out", tmp_path, "--class", NAMES[1]]
         assert mood(ran.home, *words).returncode == 0
         assert OODDetector.load(tmp_path).predict(ran.root / "data/test" / NAMES[0]).all()
+
+    def test_detectors_are_compared_on_paired_resamples(self, ran):
+        first, second = mood_json(ran.home, "compare", ran.summary["mlflow_run_id"])["results"]
+        means = [each["mean"]["auroc"] for each in ran.summary["detectors"]]
+        assert (first["low"], first["high"]) == (0, 0)
+        assert second["low"] <= second["difference"] == pytest.approx(means[1] - means[0])
+
+    @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+    def test_a_browser_shows_the_names_as_text(self, ran, tmp_path):
+        quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+        command = ["chromium", "--headless", "--no-first-run", f"--user-data-dir={tmp_path}"]
+        command += [f"--disable-{name}" for name in quiet] + [
+            "--host-resolver-rules=MAP * ~NOTFOUND"
+        ]
+        command += ["--no-sandbox"] if os.geteuid() == 0 else []
+        page = subprocess.check_output(
+            [*command, "--dump-dom", Path(ran.summary["report"]).as_uri()], text=True, timeout=120
+        )
+        assert ('<td class="label">&lt;b&gt;x' in page, "<b>" in page) == (True, False)
+        assert page.count('src="data:image/png') == 4
 
     def test_nothing_is_left_running_or_lying_about(self, ran):
         assert not processes_of(ran.home)

@@ -1,0 +1,85 @@
+"""Runs side by side, with paired bootstrap intervals on their differences."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ood_models.errors import UserError
+from ood_models.evaluation import Measured
+from ood_models.reports.records import ClassScores, Summary
+from ood_models.reports.tables import Table, percent
+from ood_models.store import Artifact, MissingArtifact, parquet_bytes
+
+REPLICATES = "replicates.parquet"
+SAME_IMAGES = ("test_fingerprint", "ood_fingerprints")
+
+
+def replicates(results: Sequence[ClassScores]) -> bytes:
+    """For each detector of each network, the bootstrap replicates of its mean AUROC."""
+    parts: dict[tuple[str, str], list[Measured]] = {}
+    for result in results:
+        for detector, scored in result.by_detector.items():
+            network = result.name if scored.fitting.normal is None else ""
+            parts.setdefault((network, detector), []).extend(scored.measured().values())
+    means = {names: Measured.mean(each) for names, each in parts.items()}
+    rows = [
+        {
+            "network": network,
+            "detector": detector,
+            "auroc": mean.values["auroc"],
+            "replicates": mean.replicates,
+        }
+        for (network, detector), mean in means.items()
+    ]
+    return parquet_bytes(pa.Table.from_pylist(rows))
+
+
+def compare(runs: Mapping[str, Artifact]) -> Summary:
+    """Every detector of every run against the first run's first."""
+    rows: list[dict[str, Any]] = []
+    tasks = []
+    for name, run in runs.items():
+        try:
+            summary, found = run.read_json("summary.json"), run.read_table(REPLICATES).to_pylist()
+        except MissingArtifact as error:
+            raise UserError(f"{name} is not a finished sweep or benchmark: {error}.") from error
+        facts = summary["provenance"]
+        parts = [row["name"] for row in summary.get("classes", [])] or list(summary["distance"])
+        tasks.append([parts, *map(facts.get, SAME_IMAGES)])
+        if tasks[-1] != tasks[0]:
+            raise UserError(
+                f"{name} was tested on other images or classes than {next(iter(runs))}, so the "
+                "two cannot be paired. Run both with the same data, --classes and --test-per-class."
+            )
+        backbone = f"{facts['backbone']}, {facts['image_size']} px"
+        rows += [row | {"run": name, "backbone": backbone} for row in found]
+    first = np.array(rows[0]["replicates"])
+    for row in rows:
+        low, high = np.quantile(row.pop("replicates") - first, [0.025, 0.975]).tolist()
+        row |= {"difference": row["auroc"] - rows[0]["auroc"], "low": low, "high": high}
+    headline = "Where an interval excludes 0, the choice of test images does not explain it."
+    return {"headline": headline, "results": rows, "notes": []}
+
+
+def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    rows = [
+        [
+            row["run"][:8],
+            " ".join(filter(None, (row["backbone"], row["network"]))),
+            row["detector"],
+            percent(row, "auroc"),
+            *(
+                (
+                    f"{100 * row['difference']:+.2f}",
+                    f"{100 * row['low']:+.2f} to {100 * row['high']:+.2f}",
+                )
+                if number
+                else ("", "")
+            ),
+        ]
+        for number, row in enumerate(summary["results"])
+    ]
+    header = ["Run", "Network", "Detector", "AUROC", "Difference", "95% interval"]
+    return [Table("Mean AUROC against the first row", header, rows, labels=3)]

@@ -1,0 +1,43 @@
+from ood_models.reports.published import CIFAR10, beside_benchmark, beside_sweep
+from ood_models.reports.tables import Table, latex, markdown
+
+FACTS = {"backbone": "net", "image_size": 224, "train_images": 50_000, "test_images": 10_000}
+
+
+def sweep(dataset, names, **facts):
+    detectors = [{"detector": "knn", "mean": {"auroc": 0.5}}]
+    classes = [{"name": name} for name in names]
+    return beside_sweep(
+        {
+            "dataset": dataset,
+            "classes": classes,
+            "detectors": detectors,
+            "provenance": FACTS | facts,
+        }
+    )
+
+
+def test_published_figures_stand_only_beside_the_same_task():
+    assert not sweep("cifar10", sorted(CIFAR10)[:9])
+    assert "subset" not in sweep("cifar10", CIFAR10)[0].rows[0][2]
+    assert "subset" in sweep("cifar10", CIFAR10, test_images=5000)[0].rows[0][2]
+    for grouping, best in ("csi", "94.8"), ("standard", "98.4"):
+        assert sweep("cifar100", range(20), superclasses=grouping)[0].rows[1][-1] == best
+
+
+def test_a_benchmark_is_compared_on_the_sets_that_it_shares():
+    names = ["cifar100", "textures32"]
+    results = [{"detector": "knn", "ood": name, "auroc": 0.5} for name in names]
+    summary = {"dataset": "cifar10", "distance": dict.fromkeys(names), "results": results}
+    (table,) = beside_benchmark(summary | {"provenance": FACTS | {"ood_images": []}})
+    assert (table.header[3:], table.rows[1][-1], table.rows[2][-1]) == (
+        ["cifar100"],
+        "99.4",
+        "91.36",
+    )
+
+
+def test_names_stay_text_in_markdown_and_latex():
+    tables = [Table("t", ["Class", "x"], [["<b>a|b_\\input{c}\n&", "1"]])]
+    assert r"| \<b\>a\|b\_\\input{c} \& | 1 |" in markdown(tables, "h")
+    assert r"b\_\textbackslash{}input\{c\} \& & 1 \\" in latex(tables)
