@@ -12,7 +12,7 @@ BENCHMARKS = ("extraction", "detectors", "training", "scoring", "sweep")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}, scale")
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}, scale, feeding")
     parser.add_argument("--data", default="digits", help="a built-in name or a dataset's folder")
     parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     parser.add_argument("--images", type=int, default=256)

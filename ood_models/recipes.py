@@ -91,7 +91,7 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "one-class": _FINETUNE | {"lr": 2e-5, "head_lr_scale": 100.0},
     "tokenizer": {"epochs": 3, "lr": 2e-3, "weight_decay": 0.0},
     "keep-pretraining": {"epochs": 10, "lr": 1e-4, "layer_decay": 0.8, "head_lr_scale": 10.0},
-    "from-scratch": {"epochs": 100, "batch_size": 128, "lr": 2e-3},
+    "from-scratch": {"epochs": 100, "batch_size": 128, "lr": 1e-3},
     "paper-one-class": _A1_ONE | {"layer_decay": 0.85, "drop_path": 0.1},
     "paper-cifar": _A1_MULTI | {"epochs": 30, "warmup": 5 / 30},
     "paper-imagenet": _A1_MULTI | {"epochs": 50, "warmup": 5 / 50},

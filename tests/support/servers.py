@@ -21,6 +21,19 @@ POSTGRES = shutil.which("initdb") or max(
     Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
 )
 WEED = shutil.which("weed")
+# `ray start` adds a node only to a cluster that listens beyond loopback.
+SECOND_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+settings = RayParams(
+    gcs_address=f"127.0.0.1:{sys.argv[1]}", node_ip_address="127.0.0.1", num_cpus=1,
+    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=int(sys.argv[2]),
+)
+node = Node(settings, head=False)
+print("Joined")
+signal.pause()
+"""
 
 
 def kill(process):
@@ -111,16 +124,12 @@ class Team(ExitStack):
             MLFLOW_BACKEND_STORE_URI=f"postgresql+psycopg2://{database}/mlflow",
         )
         self.ray_files = self.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-        self._node(
-            "head",
-            [
-                "--head",
-                f"--port={port['gcs']}",
-                f"--dashboard-port={port['jobs']}",
-                f"--ray-client-server-port={port['client']}",
-                f"--temp-dir={self.ray_files}",
-            ],
-        )
+        head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+        head += [f"--port={port['gcs']}", f"--dashboard-port={port['jobs']}", "--num-cpus=1"]
+        head += [f"--ray-client-server-port={port['client']}", f"--temp-dir={self.ray_files}"]
+        head += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
+        head += [f"--dashboard-agent-listen-port={unused_port()}"]
+        self.start("head", head, **ray_cluster.head_settings())
         token = Path(self.settings["RAY_AUTH_TOKEN_PATH"]).read_text()
         wait_until(
             lambda: answers(
@@ -128,8 +137,9 @@ class Team(ExitStack):
             )
         )
         hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]
-        self._node(
-            "node", [f"--address=127.0.0.1:{port['gcs']}"], hide if os.geteuid() == 0 else []
+        node = [sys.executable, "-u", "-c", SECOND_NODE, port["gcs"], unused_port()]
+        self.start(
+            "node", hide + node if os.geteuid() == 0 else node, **ray_cluster.head_settings()
         )
         self.s3 = boto3.client(
             "s3",
@@ -141,37 +151,14 @@ class Team(ExitStack):
         wait_until(self._made_bucket)
         wait_until(lambda: answers(f"{self.url['prefect']}/api/health"))
         wait_until(lambda: answers(f"{self.url['mlflow']}/health"))
-        wait_until(lambda: "Ray runtime started" in (self.root / "node.log").read_text())
+        wait_until(lambda: "Joined" in (self.root / "node.log").read_text(), 40)
 
     def _made_bucket(self):
         with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             return self.s3.create_bucket(Bucket="mood")
 
-    def _node(self, name, flags, inside=()):
-        command = [
-            *inside,
-            sys.executable,
-            "-u",
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--block",
-            *flags,
-        ]
-        command += [
-            "--node-ip-address=127.0.0.1",
-            "--num-cpus=1",
-            "--object-store-memory=200000000",
-        ]
-        command += [
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-            f"--dashboard-agent-listen-port={unused_port()}",
-        ]
-        self.start(name, command, **ray_cluster.head_settings())
-
     def _postgres(self):
-        user, programs = "nobody" if os.geteuid() == 0 else None, Path(POSTGRES).parent
+        user, programs = "nobody" if os.geteuid() == 0 else None, Path(POSTGRES).resolve().parent
         files = self.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         if user:
             shutil.chown(files, user)
