@@ -94,6 +94,7 @@ def test_two_workers_give_the_weights_of_one(data):
     torch.testing.assert_close(one, two, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_sweep_fine_tunes_more_classes_than_fit_at_once(data, backbone):
     summary = one_class_sweep(data["dataset"], backbone=backbone, finetune=True, epochs=1)
     assert summary["mean_auroc"] > 0.9
