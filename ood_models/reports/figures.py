@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import rcParams
 from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from matplotlib.rcsetup import cycler
@@ -65,7 +64,10 @@ def roc_curves(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> bytes:
     """For each name, from its ID and OOD scores. Good detectors differ only at the far left."""
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes, kept = figure.subplots(), np.linspace(0, 1, 401)
-    axes.set_prop_cycle(cycler(linestyle=["-", "--"]) * rcParams["axes.prop_cycle"])
+    # From the second colour, since the other figures give the first to the ID set.
+    axes.set_prop_cycle(
+        cycler(linestyle=["-", "--"]) * cycler(color=[f"C{n}" for n in range(1, 11)])
+    )
     for normal, ood in pairs.values():
         let_through = np.searchsorted(np.sort(ood), np.quantile(normal, kept), "right") / len(ood)
         axes.plot(100 * let_through, 100 * kept, linewidth=1.3)
