@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
-from matplotlib.rcsetup import cycler
 from PIL import Image
 
 MOST_ANNOTATED, MOST_LABELLED = 20, 60
@@ -65,12 +64,9 @@ def roc_curves(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> bytes:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes, kept = figure.subplots(), np.linspace(0, 1, 401)
     # From the second colour, since the other figures give the first to the ID set.
-    axes.set_prop_cycle(
-        cycler(linestyle=["-", "--"]) * cycler(color=[f"C{n}" for n in range(1, 11)])
-    )
-    for normal, ood in pairs.values():
+    for number, (normal, ood) in enumerate(pairs.values(), 1):
         let_through = np.searchsorted(np.sort(ood), np.quantile(normal, kept), "right") / len(ood)
-        axes.plot(100 * let_through, 100 * kept, linewidth=1.3)
+        axes.plot(100 * let_through, 100 * kept, "-" if number <= 10 else "--", color=f"C{number}")
     axes.set_xscale("symlog", linthresh=0.1, linscale=0.3)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.axhline(95, color="0.6", linewidth=0.8, linestyle=":")

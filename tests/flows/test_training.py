@@ -130,7 +130,7 @@ def test_frozen_features_are_shared_by_seeds(data, backbone):
 
 
 @pytest.mark.slow
-def test_a_search_stops_trials_early_continues_and_its_output_trains(data, tmp_path):
+def test_a_search_can_be_repeated_and_its_output_trains(data, tmp_path):
     settings = {"dataset": data["dataset"], "recipe": "mcf", "preset": "tiny", "trials": 4}
     summary = tune(**settings, out=(out := tmp_path / "best.toml"))
     assert set(children(summary)) == {f"trial {number}" for number in range(1, 5)}

@@ -1,3 +1,9 @@
+import io
+
+import numpy as np
+from PIL import Image
+
+from ood_models.reports import figures
 from ood_models.reports.published import CIFAR10, beside_benchmark, beside_sweep
 from ood_models.reports.tables import Table, latex, markdown
 
@@ -41,3 +47,17 @@ def test_names_stay_text_in_markdown_and_latex():
     tables = [Table("t", ["Class", "x"], [["<b>a|b_\\input{c}\n&", "1"]])]
     assert r"| \<b\>a\|b\_\\input{c} \& | 1 |" in markdown(tables, "h")
     assert r"b\_\textbackslash{}input\{c\} \& & 1 \\" in latex(tables)
+
+
+def test_figures_take_constant_scores_single_images_and_any_name():
+    scores, names = np.ones(1), ["$\\bad", "_猫"]
+    example = [(1.0, Image.new("RGB", (3, 1)))]
+    point = {"wfc": 1, "cfc": 1, "max-norm": 0.5, "max-cosine": 0.5}
+    drawn = [
+        figures.roc_curves(dict.fromkeys(names, (scores, scores))),
+        figures.distributions(dict.fromkeys(names, scores), 1.0, dict.fromkeys(names, example)),
+        figures.tsne(dict.fromkeys(names, np.ones((2, 3)))),
+        figures.reliability(dict.fromkeys(names, ((1, 0.5, 0.5),))),
+        figures.collapse_against_auroc(dict.fromkeys(names, point)),
+    ]
+    assert {Image.open(io.BytesIO(png)).format for png in drawn} == {"PNG"}
