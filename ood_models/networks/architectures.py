@@ -69,13 +69,25 @@ def _conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Conv2d:
     return conv
 
 
+class _Dropout(nn.Dropout):
+    """On a CPU, PyTorch's mask takes 40% of a WRN's step. Ours gets eight values from each draw."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not (self.training and 0 < self.p < 0.99 and input.is_cpu):
+            return super().forward(input)
+        kept, maps = round(256 * (1 - self.p)), input.permute(0, 2, 3, 1)
+        draws = torch.empty(maps.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
+        mask = draws.view(torch.uint8)[: maps.numel()].view(maps.shape) <= kept - 1
+        return (maps * mask.to(maps.dtype)).mul_(256 / kept).permute(0, 3, 1, 2)
+
+
 class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, dropout: float) -> None:
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), _conv(outputs, outputs, 3)
         self.convShortcut = _conv(inputs, outputs, 1, stride) if inputs != outputs else None
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = _Dropout(dropout)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         active = self.bn1(x).relu_()

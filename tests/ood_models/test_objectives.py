@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 from torch import nn
 
+from ood_models.networks.architectures import create
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.resolve import describe, random_network
 from ood_models.recipes import Situation, make_recipe
@@ -99,3 +100,12 @@ def test_the_papers_schedules():
     )
     dml = make_recipe("mnc", Situation(from_scratch=True, imagenet=True))
     assert (dml.epochs, dml.batch_size, dml.omega_from * 90) == pytest.approx((90, 256, 50))
+
+
+def test_a_wrns_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    dropout = create("wrn", {"depth": 10, "width": 1, "drop_rate": 0.3}).block1.layer[0].dropout
+    dropped = dropout(ones := torch.ones(50, 16, 32, 32))
+    assert (dropped == 0).float().mean((0, 2, 3)).tolist() == pytest.approx([0.3] * 16, abs=0.01)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.005)
+    assert torch.equal(dropout.eval()(ones), ones)
