@@ -52,6 +52,7 @@ def _timed(work: Work) -> tuple[float, int]:
     started = time.perf_counter()
     work()
     taken = time.perf_counter() - started
+    # A process inherits its parent's peak, so a figure is never below the benchmark's own.
     peak = max(
         resource.getrusage(who).ru_maxrss
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)

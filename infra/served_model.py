@@ -1,6 +1,7 @@
 """The MLflow model. MLflow copies this file into each one, so it imports nothing from `mood`."""
 
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pandas as pd
@@ -9,7 +10,7 @@ from mlflow.pyfunc.model import PythonModel
 
 from ood_models.data.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
-from ood_models.saved.bundle import Bundle
+from ood_models.saved.bundle import Bundle, Row
 
 
 def _decoded(text: Any) -> Encoded:
@@ -23,9 +24,12 @@ def _decoded(text: Any) -> Encoded:
 class Served(PythonModel):
     def load_context(self, context: Any) -> None:
         self.bundle = Bundle.load(context.artifacts["detector"], trust_code=True)
+        # Each thread that calls PyTorch gets a team of its own, and two teams slow each other.
+        self.worker = ThreadPoolExecutor(1)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        rows = self.bundle.rows(map(_decoded, model_input["image"]), (params or {}).get("tpr"))
+        judged = self.bundle.rows(map(_decoded, model_input["image"]), (params or {}).get("tpr"))
+        rows: list[Row] = self.worker.submit(lambda: list(judged)).result()
         columns = [
             "score",
             "p_value",
