@@ -90,7 +90,7 @@ def distributions(
         shares = np.histogram(values, bins)[0] / len(values)
         top.stairs(100 * shares, bins, fill=True, alpha=0.5, color=f"C{row}")
         for score, image in examples[name]:
-            picture = OffsetImage(image.resize((64, 64), Image.Resampling.BICUBIC), zoom=0.5)
+            picture = OffsetImage(np.asarray(image.resize((64, 64))), zoom=0.5)
             frame = {"edgecolor": f"C{row}", "linewidth": 2}
             bottom.add_artist(AnnotationBbox(picture, (score, row), pad=0.1, bboxprops=frame))
     line = top.axvline(threshold, color="black", linestyle="--", linewidth=1)
@@ -114,7 +114,7 @@ def tsne(features: Mapping[str, np.ndarray]) -> bytes:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots(subplot_kw={"xticks": [], "yticks": []})
     for row, part in enumerate(np.split(placed, np.cumsum(list(map(len, features.values())))[:-1])):
-        axes.scatter(*part.T, s=12, color=f"C{row - 1}" if row else "0.7")
+        axes.scatter(part[:, 0], part[:, 1], s=12, color=f"C{row - 1}" if row else "0.7")
     _legend(figure, axes.collections, features)
     return _png(figure)
 
