@@ -52,8 +52,12 @@ class ClassMahalanobis(Mahalanobis):
     def _fit(self, features: Features) -> State:
         classes = Gaussians.of(features, self._rows)
         whitening, mean = classes.whitening(self.shrinkage), _shares(features) @ classes.means
-        centres = ((classes.means - mean) @ whitening).astype(np.float32)
+        centres = (classes.means - mean) @ whitening
         return {"mean": mean, "whitening": whitening, "centres": centres, "labels": classes.labels}
+
+    def _whitened(self, features: Features) -> np.ndarray:
+        """In float64: far-apart classes make the distances small differences of large terms."""
+        return super()._whitened(features).astype(float)
 
     def _to_centres(self, whitened: np.ndarray) -> np.ndarray:
         """(N, K) of ‖x − c‖² − ‖x‖², so that no N × K × d array is made."""
@@ -88,7 +92,7 @@ class RelativeMahalanobis(ClassMahalanobis):
         # Once whitened, its covariance is I + V·s²·Vᵀ, whose inverse is I − V·s²/(1 + s²)·Vᵀ.
         weighted = np.sqrt(shares)[:, None] * state["centres"]
         _, spread, directions = np.linalg.svd(weighted, full_matrices=False)
-        return state | {"between": (directions.T * spread / np.hypot(1, spread)).astype(np.float32)}
+        return state | {"between": directions.T * spread / np.hypot(1, spread)}
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)
