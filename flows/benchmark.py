@@ -36,9 +36,6 @@ class Shared:
     parent: Run
     params: dict[str, Any]
 
-    def title(self, name: str, seed: int) -> str:
-        return name if len(self.settings.seed) == 1 else f"{name} (seed {seed})"
-
 
 @flow(name="evaluation", flow_run_name="{arm.name}", validate_parameters=False)
 def evaluation(arm: Arm, seed: int, networks: tuple[Network, ...], shared: Shared) -> ArmScores:
@@ -51,7 +48,7 @@ def evaluation(arm: Arm, seed: int, networks: tuple[Network, ...], shared: Share
         extracted += count
         return found
 
-    with tracked(shared.title(arm.name, seed), shared.parent) as run:
+    with tracked(shared.settings.title(arm.name, seed), shared.parent) as run:
         run.log(shared.params | {"network": arm.name, "seed": seed})
         if inputs.own_classifier:
             check_classifier(features([inputs.tests[ID]])[0])
@@ -97,10 +94,8 @@ def train_networks(shared: Shared) -> dict[tuple[str | None, int], Network]:
             assert each.held_out
             jobs[spec, seed] = trainer.job(recipe, last, (each.train, each.held_out), seed)
     at_once = trainer.at_once(len(jobs))
-    subflows = [
-        (title := shared.title(*key), partial(training, title, job, shared.parent, at_once))
-        for key, job in jobs.items()
-    ]
+    titled = [(shared.settings.title(*key), job) for key, job in jobs.items()]
+    subflows = [(t, partial(training, t, job, shared.parent, at_once)) for t, job in titled]
     outcomes = in_parallel("Networks trained", subflows, at_once) if jobs else []
     for key, outcome in zip(jobs, outcomes, strict=True):
         if isinstance(outcome, Exception):

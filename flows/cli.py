@@ -1,7 +1,6 @@
 """The `mood` command. Heavy imports wait until a command runs, so that `--help` is quick."""
 
 import inspect
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +17,8 @@ from ood_models.settings import (
     TuneSettings,
     flag,
 )
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 app = typer.Typer(
     help="Does this image belong with my data? Out-of-distribution detection as a pipeline.",
@@ -50,81 +51,49 @@ class ListsCommand(TyperCommand):
         return super().parse_args(ctx, spelt_out)
 
 
-def flow_command(kind: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Register `command(as_json, **given)`, with DATA and a flag for each other setting."""
+def flow_command(name: str, kind: type[Options], about: str) -> None:
+    """Register a command with the settings' arguments, and a flag for each other setting."""
 
-    def register(command: Callable[..., None]) -> Callable[..., None]:
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        listed = []
-        for each in parameters(kind):
-            accepted = (list[each.type] if each.repeats else each.type) | None  # type: ignore[name-defined]
-            name = flag(each.name)
-            if each.argument:
-                about = each.help.partition(" Default:")[0]
-                shown = "DATA" if each.name == "dataset" else each.name.upper()
-                annotation: Any = Annotated[
-                    list[str] if each.repeats else str, typer.Argument(metavar=shown, help=about)
-                ]
-                listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
-                continue
-            names = f"{name}/--no-{name[2:]}" if each.type is bool else name
-            option: Any = Annotated[accepted, typer.Option(names, help=each.help)]
-            listed.append(inspect.Parameter(each.name, keyword, default=None, annotation=option))
-        as_json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-        listed.append(inspect.Parameter("as_json", keyword, default=False, annotation=as_json))
-        command.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in listed}
-        return app.command(cls=ListsCommand)(command)
+    def command(as_json: bool, **given: Any) -> None:
+        from mood.flows import commands
 
-    return register
+        if name == "score":
+            commands.score(given, as_json)
+        else:
+            commands.run(name, given, as_json)
 
-
-@flow_command(SweepSettings)
-def sweep(as_json: bool, **given: Any) -> None:
-    """Treat each class in turn as normal, and measure how well the others are rejected."""
-    from mood.flows import commands
-
-    commands.run("sweep", given, as_json)
+    keyword, listed = inspect.Parameter.KEYWORD_ONLY, []
+    for each in parameters(kind):
+        if each.argument:
+            shown = "DATA" if each.name == "dataset" else each.name.upper()
+            argument = typer.Argument(metavar=shown, help=each.help.partition(" Default:")[0])
+            annotation: Any = Annotated[list[str] if each.repeats else str, argument]
+            listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
+            continue
+        accepted = (list[each.type] if each.repeats else each.type) | None  # type: ignore[name-defined]
+        names = flag(each.name) + (f"/{flag(f'no_{each.name}')}" if each.type is bool else "")
+        option: Any = Annotated[accepted, typer.Option(names, help=each.help)]
+        listed.append(inspect.Parameter(each.name, keyword, default=None, annotation=option))
+    listed.append(inspect.Parameter("as_json", keyword, default=False, annotation=AsJson))
+    command.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in listed}
+    app.command(name, cls=ListsCommand, help=about)(command)
 
 
-@flow_command(BenchmarkSettings)
-def benchmark(as_json: bool, **given: Any) -> None:
-    """Treat a whole dataset as normal, and measure how well other datasets are rejected."""
-    from mood.flows import commands
-
-    commands.run("benchmark", given, as_json)
-
-
-@flow_command(TrainSettings)
-def train(as_json: bool, **given: Any) -> None:
-    """Run one training stage on Ray Train."""
-    from mood.flows import commands
-
-    commands.run("train", given, as_json)
-
-
-@flow_command(TuneSettings)
-def tune(as_json: bool, **given: Any) -> None:
-    """Search a recipe's settings with Ray Tune, on validation data."""
-    from mood.flows import commands
-
-    commands.run("tune", given, as_json)
-
-
-@flow_command(FitSettings)
-def fit(as_json: bool, **given: Any) -> None:
-    """Make a calibrated detector from your own images."""
-    from mood.flows import commands
-
-    commands.run("fit", given, as_json)
-
-
-@flow_command(ScoreSettings)
-def score(as_json: bool, **given: Any) -> None:
-    """Score images with a saved detector. No service is started."""
-    from mood.flows import commands
-
-    commands.score(given, as_json)
+flow_command(
+    "sweep",
+    SweepSettings,
+    "Treat each class in turn as normal, and measure how well the others are rejected.",
+)
+flow_command(
+    "benchmark",
+    BenchmarkSettings,
+    "Treat a whole dataset as normal, and measure how well other datasets are rejected.",
+)
+flow_command("train", TrainSettings, "Run one training stage on Ray Train.")
+flow_command("tune", TuneSettings, "Search a recipe's settings with Ray Tune, on validation data.")
+flow_command("fit", FitSettings, "Make a calibrated detector from your own images.")
+flow_command("score", ScoreSettings, "Score images with a saved detector. No service is started.")
 
 
 @app.command()
@@ -152,7 +121,7 @@ def export(
 @app.command()
 def compare(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="MLflow run ids.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Set sweeps or benchmarks side by side, with paired intervals on their differences."""
     from mood.flows import commands

@@ -35,7 +35,6 @@ from ood_models.settings import (
 
 if TYPE_CHECKING:
     from ood_models.reports.records import Summary
-    from ood_models.store import Artifact
 
 
 class Command(NamedTuple):
@@ -73,9 +72,12 @@ def run(name: str, given: dict[str, Any], as_json: bool) -> None:
     with _session(name) as screen:
         settings = resolve(command.settings, given)
         with progress("Checking the data and the network", None):
+            from mood.infra.places import find_data
+
+            source = find_data(settings.dataset, settings)  # A typo need not wait for PyTorch.
             from mood.flows.preflight import check
 
-            check(settings)
+            check(settings, source)
             flow, tables = map(pkgutil.resolve_name, (command.flow, command.tables))
         # The results are shown while an embedded server is still shutting down.
         with prefect_server.prefect_api():
@@ -101,26 +103,22 @@ def export(
     run: str, out: str, name: str | None, detector: str | None, seed: int | None, overwrite: bool
 ) -> None:
     with _session("export") as screen:
+        from mood.infra.places import run_folder
         from ood_models.saved.export import export as find
 
-        bundle = find(_run_folder(run), name, detector, seed)
+        bundle = find(run_folder(run), name, detector, seed)
         bundle.save(out, overwrite)
         screen.out.print(printable(f"Saved {bundle.spec} to {out}"), soft_wrap=True)
 
 
 def compare(runs: list[str], as_json: bool) -> None:
     with _session("compare") as screen:
+        from mood.infra.places import run_folder
         from ood_models.reports import compare as report
 
         _show(
-            screen, report.compare({run: _run_folder(run) for run in runs}), as_json, report.tables
+            screen, report.compare({run: run_folder(run) for run in runs}), as_json, report.tables
         )
-
-
-def _run_folder(run: str) -> "Artifact":
-    from ood_models.store import Artifact
-
-    return Artifact(workspace.storage(), f"runs/{run}")
 
 
 def deploy(pool: str, limit: int) -> None:

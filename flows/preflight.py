@@ -1,9 +1,12 @@
 """Plan a job as its flow will, so that a mistake shows before any service starts."""
 
+from functools import partial
+
 from mood.infra import workspace
 from mood.infra.hardware import hardware
+from mood.infra.places import find_data
 from mood.infra.terminal import progress
-from ood_models.data.datasets import Source, locate
+from ood_models.data.datasets import Source
 from ood_models.plans.benchmark import plan_benchmark
 from ood_models.plans.fit import plan_saved_fit
 from ood_models.plans.sweep import plan_sweep
@@ -19,11 +22,9 @@ from ood_models.settings import (
 )
 
 
-def check(settings: Settings) -> None:
-    def find(data: str) -> Source:
-        return locate(data, workspace.folder("datasets"), settings.imagenet, progress)
-
-    source, machine, store = find(settings.dataset), hardware(settings), workspace.storage()
+def check(settings: Settings, source: Source) -> None:
+    find = partial(find_data, settings=settings)
+    machine, store = hardware(settings), workspace.storage()
     if isinstance(settings, SweepSettings):
         plan_sweep(settings, source, machine, progress)
     elif isinstance(settings, BenchmarkSettings):

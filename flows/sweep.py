@@ -1,6 +1,6 @@
 """The one-class sweep: MOOD's Algorithm 1 with each class in turn as the normal one."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -32,34 +32,32 @@ class Shared:
     at_once: int
     parent: Run
     params: dict[str, Any]
+    frozen: list[FeatureSet]  # of the training and test images; none if each class has its own
 
-    def frozen(self, name: str, seed: int, spec: str) -> tuple[Fitting, dict[str, FeatureSet]]:
-        train, test = (
-            FeatureSet(images, (self.inputs.network,), self.trainer.hardware.runtime)
-            for images in (self.inputs.train, self.inputs.test)
-        )
-        return Fitting(spec, train, seed, self.settings.tpr, name), {ID: test}
+    def fittings(
+        self, name: str, seed: int, train: FeatureSet, held_out: FeatureSet | None = None
+    ) -> list[Fitting]:
+        tpr = self.settings.tpr
+        return [Fitting(spec, train, seed, tpr, name, held_out) for spec in self.settings.detector]
 
 
 @flow(name="one-class", flow_run_name="{name}", validate_parameters=False)
 def one_class(name: str, seed: int, shared: Shared) -> ClassScores:
     """Fine-tune if asked, then fit, calibrate and score with `name` as the normal class."""
     settings, inputs, trainer = shared.settings, shared.inputs, shared.trainer
-    title = name if len(settings.seed) == 1 else f"{name} (seed {seed})"
+    title = settings.title(name, seed)
     with tracked(title, shared.parent) as run:
         run.log(shared.params | {"normal_class": name, "seed": seed})
-        (fitting, tests), extracted = shared.frozen(name, seed, ""), 0
+        sets, extracted = shared.frozen, 0
         if inputs.holds_out:
             network = inputs.network
             images = hold_out_class(inputs.train, name, seed, settings.tpr, network)
             if inputs.recipe:
                 job = trainer.job(inputs.recipe, network, images, seed)
                 network = Network.load(train_stage(title, job, run, shared.at_once))
-            (train, held_out, test), extracted = extract_features(
-                [*images, inputs.test], (network,), trainer.hardware
-            )
-            fitting, tests = replace(fitting, features=train, held_out=held_out), {ID: test}
-        scores = {d: detect(replace(fitting, detector=d), tests) for d in settings.detector}
+            sets, extracted = extract_features([*images, inputs.test], (network,), trainer.hardware)
+        *normal, test = sets
+        scores = {f.detector: detect(f, {ID: test}) for f in shared.fittings(name, seed, *normal)}
         run.log(
             metrics=mlflow_metrics({d: s.measured()[name].figures() for d, s in scores.items()})
         )
@@ -78,12 +76,15 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
         runs = [(name, seed) for name in inputs.classes for seed in settings.seed]
         trainer = Trainer(machine, settings.workers or 1, settings.save_every)
         at_once = trainer.at_once(len(runs)) if inputs.recipe else LIGHT_SUBFLOWS_AT_ONCE
-        shared, extracted = Shared(settings, inputs, trainer, at_once, run, params), 0
+        frozen: list[FeatureSet] = []
+        extracted = 0
         if not inputs.holds_out:
-            _, extracted = extract_features([inputs.train, inputs.test], (inputs.network,), machine)
-            if not machine.local:
-                frozen = [shared.frozen(*each, d) for each in runs for d in settings.detector]
-                score_on_cluster([fitting for fitting, _ in frozen], frozen[0][1])
+            sets = [inputs.train, inputs.test]
+            frozen, extracted = extract_features(sets, (inputs.network,), machine)
+        shared = Shared(settings, inputs, trainer, at_once, run, params, frozen)
+        if frozen and not machine.local:
+            fittings = [f for each in runs for f in shared.fittings(*each, frozen[0])]
+            score_on_cluster(fittings, {ID: frozen[1]})
         subflows = [(name, partial(one_class, name, seed, shared)) for name, seed in runs]
         outcomes = in_parallel("Fitting and scoring classes", subflows, at_once)
         pairs = zip(runs, outcomes, strict=True)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from mood.flows.entry import entry_flow
 from mood.infra.hardware import hardware
+from mood.infra.places import run_folder
 from mood.infra.tracking import tracked
-from mood.tasks.results import provenance, publish, run_folder
+from mood.tasks.results import provenance, publish
 from mood.tasks.training import Trainer
 from mood.tasks.tuning import prepare_search, run_search
 from ood_models.plans.tune import config_file
@@ -27,7 +28,7 @@ def tune(settings: TuneSettings) -> Summary:
         trials = run_search(search, trainer.at_once(len(search.jobs)), run)
         summary = report.summarise(trials, first.recipe.epochs)
         config = config_file(settings, summary["best"]["settings"]).encode()
-        output = run_folder(run).location("best.toml")
+        output = run_folder(run.run_id).location("best.toml")
         summary |= {"output": output, "mlflow_run_id": run.run_id, "provenance": params}
         metrics = {"auroc": summary["best"]["auroc"]}
         publish(run, summary, {"best.toml": config}, metrics, report.tables(summary))

@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections import Counter
 
 from pyarrow import fs
 
@@ -47,8 +46,7 @@ def prune(older_than_days: float = 0) -> int:
     """Returns the bytes freed."""
     if any(liveness.runs().values()):
         raise UserError("A run is using this storage. Prune once it has finished.")
-    freed: Counter[str] = Counter()
-    cutoff = time.time() - 86400 * older_than_days
+    freed, cutoff = 0, time.time() - 86400 * older_than_days
     for kind in CACHED:
         for artifact in Artifact(workspace.storage(), kind).children():
             # The storage may be a folder in which the user keeps other things too.
@@ -57,5 +55,5 @@ def prune(older_than_days: float = 0) -> int:
             files = _files(artifact)
             if all(info.mtime.timestamp() <= cutoff for info in files):
                 artifact.delete()
-                freed[kind] += sum(info.size for info in files)
-    return freed.total()
+                freed += sum(info.size for info in files)
+    return freed

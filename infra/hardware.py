@@ -1,15 +1,13 @@
 """What hardware a job has: this machine's, or that of the cluster at RAY_ADDRESS."""
 
 import os
-import uuid
 from functools import cache
 
-from mood.infra import remote, workspace
+from mood.infra import calls, remote, workspace
 from mood.infra.terminal import progress
 from ood_models.errors import UserError
 from ood_models.networks.runtime import Hardware, Runtime
 from ood_models.settings import Settings
-from ood_models.store import Artifact
 
 
 def patience() -> float:
@@ -28,12 +26,8 @@ def hardware(settings: Settings) -> Hardware:
 
 @cache
 def _probe(address: str, store: str, device: str, precision: str) -> Hardware:
-    marker = Artifact(store, f"calls/{uuid.uuid4().hex}")
-    marker.write({})
-    try:
-        with progress(f"Checking the cluster at {workspace.public(address)}", None):
-            request = marker, device, precision, patience()
-            found = remote.call("mood.infra.ray_work:probe", request)
-    finally:
-        marker.delete()
+    doing = f"Checking the cluster at {workspace.public(address)}"
+    with calls.scratch(store) as marker, progress(doing, None):
+        marker.write({})
+        found = remote.call("mood.infra.ray_work:probe", (marker, device, precision, patience()))
     return Hardware(**found | {"runtime": Runtime(**found["runtime"])})

@@ -33,7 +33,7 @@ def head_settings() -> dict[str, str]:
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise 127.0.0.1 becomes the public address.
         "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
-        # By default an idle thread spins for so long that one busy core slows training tenfold.
+        # By default an idle thread spins for so long that training stalls if a core is busy.
         "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000"),
         # Jobs find `mood` even if this environment was never activated.
         "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", ""),

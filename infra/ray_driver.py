@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import ray
 from pydantic import TypeAdapter
 
-from mood.infra import workspace
+from mood.infra import calls, workspace
 from ood_models.errors import UserError
-from ood_models.store import Artifact, json_bytes
+from ood_models.store import Artifact
 
 Report = Callable[[Any], None]
 UNSEEN = 3  # The exit code of a job that cannot find its request.
@@ -60,9 +60,9 @@ def _run(name: str, place: Artifact) -> None:
     with _replying(place):
         function = pkgutil.resolve_name(name)
         kind = get_type_hints(function)["request"]
-        request = TypeAdapter(kind).validate_json((place / "request").read("value.json"))
-        result = function(request, lambda status: _write(place / "status", status))
-        _write(place / "reply", {"result": result})
+        request = TypeAdapter(kind).validate_json((place / "request").read(calls.VALUE))
+        result = function(request, lambda status: calls.send(place / "status", status))
+        calls.send(place / "reply", {"result": result})
 
 
 def _submit(address: str, function: str, place: Artifact) -> None:
@@ -100,15 +100,11 @@ def _replying(place: Artifact) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        _write(place / "reply", {"mistake": str(getattr(error, "cause", error))})
+        calls.send(place / "reply", {"mistake": str(getattr(error, "cause", error))})
     except Exception as error:
         traceback.print_exc()
         last_line = str(error).strip().rpartition("\n")[2]
-        _write(place / "reply", {"failure": f"On Ray, {type(error).__name__}: {last_line}"})
-
-
-def _write(place: Artifact, value: Any) -> None:
-    place.write({"value.json": json_bytes(value)})
+        calls.send(place / "reply", {"failure": f"On Ray, {type(error).__name__}: {last_line}"})
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """The training loop under Ray Train's TorchTrainer. This runs inside the cluster."""
 
-import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -10,10 +8,11 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from mood.infra import calls
 from mood.infra.ray_driver import Report
 from mood.infra.ray_work import cpus_each, wait_for
 from ood_models.errors import UserError
-from ood_models.store import Artifact, MissingArtifact, json_bytes
+from ood_models.store import Artifact
 from ood_models.training.job import Job
 from ood_models.training.loop import train
 
@@ -42,9 +41,8 @@ def on_workers(work: Callable[[Job], None], job: Job, at_once: int, patience: fl
     gpu = job.runtime.device == "cuda"
     wait_for("GPU" if gpu else "CPU", job.workers, patience)
     cpus = cpus_each(gpu, job.workers * at_once)
-    scratch = Artifact(job.train.store, f"calls/{uuid.uuid4().hex}")
-    filesystem, path = scratch.native()
-    try:
+    with calls.scratch(job.train.store) as scratch:
+        filesystem, path = scratch.native()
         TorchTrainer(
             partial(_work, work, job, max(cpus, 1), scratch / "mistake"),
             torch_config=TorchConfig() if job.workers > 1 else _Alone(),
@@ -60,10 +58,8 @@ def on_workers(work: Callable[[Job], None], job: Job, at_once: int, patience: fl
                 failure_config=FailureConfig(RESTARTS),
             ),
         ).fit()
-        with suppress(MissingArtifact):
-            raise UserError((scratch / "mistake").read_json("value.json"))
-    finally:
-        scratch.delete()
+        if mistake := calls.received(scratch / "mistake"):
+            raise UserError(mistake)
 
 
 def _work(work: Callable[[Job], None], job: Job, threads: int, mistake: Artifact) -> None:
@@ -71,4 +67,4 @@ def _work(work: Callable[[Job], None], job: Job, threads: int, mistake: Artifact
     try:
         work(job)
     except UserError as error:  # If it were raised, Ray would try again.
-        mistake.write({"value.json": json_bytes(str(error))})
+        calls.send(mistake, str(error))

@@ -1,15 +1,14 @@
 """Ray Tune over Ray Train. This runs inside the cluster."""
 
-import uuid
 from functools import partial
 from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from mood.infra import calls
 from mood.infra.ray_driver import Report
 from mood.infra.ray_train import on_workers
-from ood_models.store import Artifact
 from ood_models.training.job import Job
 from ood_models.training.validation import Validation, rungs
 
@@ -21,9 +20,8 @@ def search(request: tuple[list[Job], Validation, int, float], report: Report) ->
     """
     jobs, validation, at_once, patience = request
     stops = [rung.stop_after or 1 for rung in rungs(jobs[0])]
-    scratch = Artifact(jobs[0].train.store, f"calls/{uuid.uuid4().hex}")
-    filesystem, path = scratch.native()
-    try:
+    with calls.scratch(jobs[0].train.store) as scratch:
+        filesystem, path = scratch.native()
         results: Any = tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
             tune.with_resources(
@@ -45,8 +43,6 @@ def search(request: tuple[list[Job], Validation, int, float], report: Report) ->
             for result in results
             if result.error
         }
-    finally:
-        scratch.delete()
 
 
 def _trial(

@@ -1,22 +1,19 @@
 """Calling a function where Ray is: on the cluster at RAY_ADDRESS, or on one started for the run.
 
 Each call is a Ray driver of its own (`ray_driver`), so Ray never enters the caller's process.
-The request, the progress and the reply travel through the store as JSON.
 """
 
 import os
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from mood.infra import ray_cluster, workspace
+from mood.infra import calls, ray_cluster, workspace
 from mood.infra.process import LOOPBACK, Service, ServiceError, free_port
 from mood.infra.terminal import progress
 from ood_models.errors import UserError
-from ood_models.store import Artifact, MissingArtifact, json_bytes
 
 POLL_SECONDS = 0.3
 
@@ -63,21 +60,19 @@ cancel_all = _embedded.stopping.set
 
 def call(function: str, request: Any, watch: Callable[[Any], None] = lambda status: None) -> Any:
     """`module:function(request, report)`'s result. `watch` gets its latest report, or None."""
-    place = Artifact(workspace.storage(), f"calls/{uuid.uuid4().hex}")
-    with session(), ExitStack() as stack:
-        (place / "request").write({"value.json": json_bytes(request)})
-        stack.callback(place.delete)
+    with session(), calls.scratch(workspace.storage()) as place, ExitStack() as stack:
+        calls.send(place / "request", request)
         command = ["mood.infra.ray_driver", function, place.store, place.key]
         settings = {} if external() else _embedded.settings()
         driver = stack.enter_context(Service("Ray-driver", command, settings))
         while True:
             running = driver.running()
-            watch(_read(place / "status"))
+            watch(calls.received(place / "status"))
             if not running:
                 break
             if _embedded.stopping.wait(POLL_SECONDS):
                 raise CancelledError
-        reply = _read(place / "reply")
+        reply = calls.received(place / "reply")
     if not reply:
         raise ServiceError(f"Ray stopped before the work was done. See {driver.log}")
     if "mistake" in reply:
@@ -98,8 +93,3 @@ def counted(function: str, request: Any, description: str, total: int) -> Any:
             shown = done or shown
 
         return call(function, request, watch)
-
-
-def _read(place: Artifact) -> Any:
-    with suppress(MissingArtifact):
-        return place.read_json("value.json")

@@ -1,6 +1,6 @@
 """The failures that users are told about in one message, with no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -29,6 +29,10 @@ def some(names: Iterable[str], limit: int = 12) -> str:
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def with_reasons(reasons: Mapping[str, str]) -> str:
+    return some((f"{name} ({why})" for name, why in reasons.items()), 5)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -8,11 +8,12 @@ from prefect import task
 
 from mood.infra import workspace
 from mood.infra.hardware import hardware
+from mood.infra.places import find_data
 from mood.infra.terminal import progress
 from mood.tasks.options import RETRIED
-from ood_models.data.datasets import Source, locate
+from ood_models.data.datasets import Source
 from ood_models.data.imageset import ImageSet
-from ood_models.data.packs import noise_images
+from ood_models.data.packs import noise_like
 from ood_models.data.split import hold_out
 from ood_models.fitting import ID
 from ood_models.methods import Arm
@@ -23,7 +24,6 @@ from ood_models.plans.train import Stage, plan_train
 from ood_models.recipes import Recipe
 from ood_models.settings import BenchmarkSettings, Settings, SweepSettings, TrainSettings
 from ood_models.store import Artifact
-from ood_models.training.batches import natural_side
 
 LABEL_LEAK = (
     "Label leak: this backbone was trained with ImageNet's labels, which include these classes. "
@@ -35,7 +35,7 @@ Pair = tuple[Artifact, Artifact]
 
 @task(**RETRIED)
 def download(dataset: str, settings: Settings) -> Source:
-    return locate(dataset, workspace.folder("datasets"), settings.imagenet, progress)
+    return find_data(dataset, settings)
 
 
 def _listed(*sets: ImageSet) -> list[Artifact]:
@@ -156,6 +156,4 @@ def prepare_benchmark(settings: BenchmarkSettings) -> BenchmarkInputs:
 
 @task(**RETRIED)
 def make_noise(like: Artifact, network: Network) -> Artifact:
-    """Noise at the size of the ID images, so that it is scaled as they are."""
-    side = natural_side(ImageSet.load(like), network.preprocessing.size)
-    return noise_images(like.store, side).save(like.store)
+    return noise_like(ImageSet.load(like), network.preprocessing.size, like.store).save(like.store)

@@ -10,10 +10,10 @@ import pyarrow as pa
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
-from mood.infra import workspace
+from mood.infra.places import run_folder
 from mood.infra.tracking import Run
 from mood.tasks.options import RETRIED
-from ood_models.errors import some
+from ood_models.errors import with_reasons
 from ood_models.fitting import FeatureSet
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
@@ -22,7 +22,7 @@ from ood_models.reports.records import ArmScores, ClassScores, Summary
 from ood_models.reports.tables import Table, markdown
 from ood_models.saved.export import FITTED, record
 from ood_models.settings import Settings
-from ood_models.store import Artifact, json_bytes, parquet_bytes
+from ood_models.store import json_bytes, parquet_bytes
 
 SCORES = "scores.parquet"
 PACKAGES = ("mood-ood", "torch", "timm", "numpy", "pillow", "prefect", "mlflow", "ray")
@@ -54,13 +54,8 @@ def mlflow_metrics(by_name: Mapping[str, Mapping[str, float]]) -> dict[str, floa
     return metrics
 
 
-def run_folder(run: Run) -> Artifact:
-    return Artifact(workspace.storage(), f"runs/{run.run_id}")
-
-
 def unreadable_note(unreadable: Mapping[str, str]) -> list[str]:
-    named = some((f"{name} ({reason})" for name, reason in unreadable.items()), 5)
-    return [f"Left out as unreadable: {named}."] if unreadable else []
+    return [f"Left out as unreadable: {with_reasons(unreadable)}."] if unreadable else []
 
 
 def publish(
@@ -72,7 +67,7 @@ def publish(
     bulk: Mapping[str, bytes] | None = None,
 ) -> Summary:
     """Write the run's folder first, so that a tracking failure cannot cost the results."""
-    folder = run_folder(run)
+    folder = run_folder(run.run_id)
     summary = summary | ({"scores": folder.location(SCORES)} if bulk else {})
     files = {**files, "summary.json": json_bytes(summary)}
     folder.write(files | dict(bulk or {}))
@@ -85,7 +80,7 @@ def publish(
 def completed(run: Run, summary: Summary, sets: Iterable[FeatureSet]) -> Summary:
     unreadable = {name: why for each in sets for name, why in each.load().unreadable.items()}
     return summary | {
-        "report": run_folder(run).location("report.html"),
+        "report": run_folder(run.run_id).location("report.html"),
         "mlflow_run_id": run.run_id,
         "unreadable": unreadable,
         "notes": summary["notes"] + unreadable_note(unreadable),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -11,11 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ood_models.data.decode import UnreadableImage
+from ood_models.data.decode import UnreadableImage, decode
 from ood_models.errors import UserError
+from ood_models.rows import thinned
 from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
 WHOLE_FILE = -1
+SAMPLED = 64
 PACK = "bytes.safetensors"
 Encoded = bytes | UnreadableImage
 
@@ -115,6 +118,16 @@ class ImageSet:
             if digest(data) != expected:
                 raise UserError(f"{name} changed while it was in use. Run the command again.")
             yield data
+
+    def natural_side(self, most: int) -> int:
+        """The longest side in a sample of the images, up to `most`."""
+        sides = [1]
+        for data in self.take(thinned(len(self), SAMPLED)).encoded():
+            with suppress(UnreadableImage):
+                sides += decode(data, most).shape[:2] if isinstance(data, bytes) else ()
+            if max(sides) >= most:
+                return most
+        return max(sides)
 
     @property
     def random_access(self) -> bool:

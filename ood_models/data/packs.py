@@ -28,9 +28,12 @@ def pack(images: ImageSet, store: str) -> ImageSet:
     )
 
 
-def noise_images(store: str, side: int) -> ImageSet:
-    """Pixels from N(0.5, 1), clipped: OOD data for choosing settings that no test set supplies."""
-    random = np.random.default_rng(0)
+def noise_like(images: ImageSet, largest_side: int, store: str) -> ImageSet:
+    """Pixels from N(0.5, 1), clipped: OOD data for choosing settings that no test set supplies.
+
+    It has the size of `images`, so that it is scaled as they are.
+    """
+    random, side = np.random.default_rng(0), images.natural_side(largest_side)
     draws = (random.normal(127.5, 255, (side, side, 3)) for _ in range(NOISE_IMAGES))
     return pack_encoded((png(pixels.clip(0, 255).astype("u1")) for pixels in draws), store)
 

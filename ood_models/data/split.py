@@ -32,9 +32,14 @@ class Split:
         return len(self.folds) > 1
 
 
+def fewest_to_cross_fit(to_fit: int) -> int:
+    """How many images it takes for every fold to have `to_fit` to fit on."""
+    return math.ceil(to_fit * FOLDS / (FOLDS - 1))
+
+
 def fewest_images(tpr: float, to_fit: int = 2) -> int:
-    """How many images it takes to calibrate at `tpr` while every fold has `to_fit` to fit on."""
-    return max(images_needed(tpr), math.ceil(to_fit * FOLDS / (FOLDS - 1)))
+    """How many images it takes to cross-fit and to calibrate at `tpr`."""
+    return max(images_needed(tpr), fewest_to_cross_fit(to_fit))
 
 
 def fold_numbers(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:

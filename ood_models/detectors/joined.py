@@ -8,6 +8,7 @@ from ood_models.detectors.base import State
 from ood_models.detectors.knn import bank_of, nearest
 from ood_models.detectors.mahalanobis import RelativeMahalanobis
 from ood_models.features import Features
+from ood_models.rows import thinned
 
 NEIGHBOURS = 10
 LARGEST_BANK, SAMPLED = 100_000, 2000
@@ -26,9 +27,9 @@ class RelativeKNN(RelativeMahalanobis):
         return NEIGHBOURS + 1
 
     def _fit(self, features: Features) -> State:
-        banked = features.take(slice(None, None, 1 + len(features) // LARGEST_BANK))
+        banked = features.take(thinned(len(features), LARGEST_BANK))
         self.state = super()._fit(features) | {"bank": bank_of(banked)}
-        sample = banked.take(slice(None, None, 1 + len(banked) // SAMPLED))
+        sample = banked.take(thinned(len(banked), SAMPLED))
         return self.state | {"spread": self._parts(sample, skip=1).std(axis=0).clip(1e-6)}
 
     def _parts(self, features: Features, skip: int = 0) -> np.ndarray:

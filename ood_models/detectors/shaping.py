@@ -9,6 +9,7 @@ from ood_models.detectors.base import Detector, State
 from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
 from ood_models.features import Features
+from ood_models.rows import thinned
 
 MOST_ROWS = 50_000
 LARGEST_EXPONENT = 50  # s₁ / s₂ has no bound once features can be negative.
@@ -51,7 +52,7 @@ class ReAct(_Shaped):
     """
 
     def _fit(self, features: Features) -> State:
-        sample = features.embeddings[:: 1 + len(features) // MOST_ROWS]
+        sample = features.embeddings[thinned(len(features), MOST_ROWS)]
         return {"limit": np.quantile(sample, [self.percentile])}
 
     def _shape(self, rows: np.ndarray) -> np.ndarray:

@@ -1,9 +1,8 @@
 """Encoded images to embeddings, keeping every core or the GPU busy."""
 
 import threading
-from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import chain, islice
 
@@ -17,6 +16,7 @@ from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.head import HeadLayer
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
+from ood_models.rows import ahead
 
 Embedding = np.ndarray | UnreadableImage
 
@@ -56,14 +56,9 @@ class Encoder:
             return
         images = chain(first, images)
         pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
-        pending: deque[Future[list[Embedding]]] = deque()
+        batches = iter(lambda: list(islice(images, self.batch_size)), [])
         try:
-            while batch := list(islice(images, self.batch_size)):
-                pending.append(pool.submit(self._embed_batch, batch))
-                if len(pending) > 2 * cores:
-                    yield from pending.popleft().result()
-            for future in pending:
-                yield from future.result()
+            yield from chain.from_iterable(ahead(pool, self._embed_batch, batches, 2 * cores))
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(cores)

@@ -7,7 +7,7 @@ from ood_models.data.catalog import SUITES
 from ood_models.data.datasets import TEST, TRAIN, Source, open_dataset, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out, make_split
-from ood_models.detectors import check_needs
+from ood_models.detectors import check_needs, make_detector
 from ood_models.errors import UserError, some
 from ood_models.methods import FEATURE_DETECTORS, METHODS, Arm
 from ood_models.networks.network import Network
@@ -167,16 +167,14 @@ def _arms(
         specs = settings.detector or arm.detectors
         if len(settings.method) > 1:  # Each detector goes to the methods that can feed it.
             pair = len(arm.recipes) > 1
-            specs = tuple(
-                s for s in specs if pair or "second" not in check_needs(s, True, True).needs
-            )
+            specs = tuple(s for s in specs if pair or "second" not in make_detector(s).needs)
         for spec in specs:
             check_needs(spec, head or bool(arm.recipes), len(arm.recipes) > 1)
         chosen += [replace(arm, detectors=specs)] if specs else []
     if not chosen:
         check_needs(settings.detector[0], True)
     if settings.each_stage and not own:
-        plain = [spec for spec in settings.detector if not check_needs(spec, True, True).needs]
+        plain = [spec for spec in settings.detector if not make_detector(spec).needs]
         steps = [START, *(stage.name for stage in stages if stage.name != "tokenizer")]
         for step in reversed(steps if settings.finetune else steps[:-1]):
             name = step if step != START else "random weights" if settings.arch else "frozen"

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ood_models.data.datasets import TEST, TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
-from ood_models.data.packs import noise_images
-from ood_models.data.split import fewest_images, hold_out, make_split
+from ood_models.data.packs import noise_like
+from ood_models.data.split import fewest_to_cross_fit, hold_out, make_split
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
 from ood_models.fitting import FeatureSet, Fitting
@@ -16,7 +16,6 @@ from ood_models.plans.choices import calibration_images, own_classifier, startin
 from ood_models.progress import Progress, silent
 from ood_models.saved.bundle import check_destination
 from ood_models.settings import FitSettings
-from ood_models.training.batches import natural_side
 
 SMALLEST_CLASS = 10
 
@@ -55,7 +54,7 @@ def plan_fit(
     several = sum(count >= SMALLEST_CLASS for count in train.counts().values()) > 1
     spec = settings.detector or (FEATURE_DETECTORS[0] if several else "mahalanobis")
     detector = check_needs(spec, head=bool(network.classes))
-    if len(train) < (needed := fewest_images(0.5, detector.fewest_images)):
+    if len(train) < (needed := fewest_to_cross_fit(detector.fewest_images)):
         raise UserError(f"{spec} needs {needed} images, and there are {len(train)}.")
     networks = (replace(network, perturbation=detector.perturbation),)
 
@@ -67,7 +66,7 @@ def plan_fit(
     )
     if "noise" not in detector.needs:
         return fitting
-    noise = noise_images(store, natural_side(train, network.preprocessing.size))
+    noise = noise_like(train, network.preprocessing.size, store)
     return replace(fitting, noise=features(noise))
 
 

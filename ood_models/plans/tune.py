@@ -10,7 +10,7 @@ import numpy as np
 
 from ood_models.data.datasets import TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
-from ood_models.data.packs import noise_images
+from ood_models.data.packs import noise_like
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
 from ood_models.methods import FEATURE_DETECTORS
@@ -20,7 +20,6 @@ from ood_models.plans.train import TrainPlan, plan_train
 from ood_models.progress import Progress, silent
 from ood_models.recipes import FIELDS, Recipe
 from ood_models.settings import TuneSettings
-from ood_models.training.batches import natural_side
 
 MOST_TO_FIT, MOST_OOD = 2000, 1000
 DETECTOR_FOR = {
@@ -67,7 +66,7 @@ def plan_tune(
         train, held_out = (each.only(kept.tolist()) for each in (plan.train, plan.held_out))
         plan = replace(plan, train=train, held_out=held_out)
     elif against == "noise":
-        ood = noise_images(store, natural_side(plan.train, plan.network.preprocessing.size))
+        ood = noise_like(plan.train, plan.network.preprocessing.size, store)
     else:
         ood = open_images(find(against), TRAIN)
     one_class = len(classes) == 1 and settings.recipe == "finetune"

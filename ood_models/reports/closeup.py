@@ -10,6 +10,7 @@ from ood_models.fitting import ID
 from ood_models.reports import figures
 from ood_models.reports.page import Strip, pictures, thumbnails
 from ood_models.reports.records import Scored
+from ood_models.rows import thinned
 from ood_models.store import Artifact, make_key
 
 VERSION = 1  # Raise it when a figure changes.
@@ -63,11 +64,10 @@ def draw(scored: Scored) -> dict[str, bytes]:
         examples[name] = list(zip(scores, thumbnails(group.source.images, rows), strict=True))
     threshold = scored.artifact.read_json("metrics.json")["threshold"]
     train = scored.fitting.normal_images()[0].embeddings
-    points = {"ID train": train[:: 1 + len(train) // POINTS]}
+    points = {"ID train": train[thinned(len(train), POINTS)]}
     for name, group in found.items():
-        points[name] = group.source.features.embeddings[
-            group.rows[:: 1 + len(group.rows) // POINTS]
-        ]
+        rows = group.rows[thinned(len(group.rows), POINTS)]
+        points[name] = group.source.features.embeddings[rows]
     return {
         "scores.png": figures.distributions(
             {n: g.scores for n, g in found.items()}, threshold, examples

@@ -74,9 +74,8 @@ def _images(summary: dict[str, Any], task: str) -> tuple[str, str]:
     """Ours, marked if it is a subset, and the published runs'."""
     facts, whole = summary["provenance"], WHOLE.get(task, WHOLE["cifar"])
     ours = facts["train_images"], facts["test_images"]
-    subset = (
-        " (subset)" if ours[0] < 0.89 * whole[0] or ours[1] < whole[1] else ""
-    )  # A tenth may calibrate.
+    # A tenth may calibrate.
+    subset = " (subset)" if ours[0] < 0.89 * whole[0] or ours[1] < whole[1] else ""
     return "{:,} / {:,}".format(*ours) + subset, "{:,} / {:,}".format(*whole)
 
 

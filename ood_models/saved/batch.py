@@ -19,6 +19,7 @@ from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError, some
 from ood_models.progress import Progress, silent
 from ood_models.reports.tables import FORMULA_STARTS, inert
+from ood_models.rows import in_parts
 from ood_models.saved.bundle import Bundle
 from ood_models.settings import ScoreSettings
 from ood_models.store import Artifact, make_key, parquet_bytes
@@ -63,7 +64,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     chunks = [
         Chunk(images, rows, work / make_key(key, _state(images.take(rows))))
         for images in sets
-        for rows in np.split(np.arange(len(images)), range(CHUNK, len(images), CHUNK))
+        for rows in in_parts(len(images), CHUNK)
     ]
     todo = [chunk for chunk in chunks if not chunk.place.exists()]
     schema = pa.schema(COLUMNS | ({"class": pa.string()} if bundle.classes else {}))

@@ -14,7 +14,7 @@ from ood_models.data.datasets import TEST, TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.inputs import Images, encoded_images
 from ood_models.data.packs import pack_encoded
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, with_reasons
 from ood_models.extraction import extract
 from ood_models.networks.runtime import choose_runtime
 from ood_models.plans.fit import plan_fit
@@ -49,10 +49,8 @@ class OODDetector:
         """
         scratch = tempfile.TemporaryDirectory()
         store = str(Path(self.cache or scratch.name).expanduser().absolute())
-        train, calibration = (
-            _as_set(images, TRAIN, store),
-            self.settings.calibration if calibration is None else calibration,
-        )
+        train = _as_set(images, TRAIN, store)
+        calibration = self.settings.calibration if calibration is None else calibration
         if any(each is not None and len(each) != len(train) for each in (labels, groups)):
             raise UserError(f"Labels and groups need one value for each of {len(train)} images.")
         if labels is not None:
@@ -63,18 +61,14 @@ class OODDetector:
         held_out = None if calibration is None else _as_set(calibration, TEST, store)
         runtime = choose_runtime(self.settings.device, self.settings.precision)
         fitting = plan_fit(self.settings, train, held_out, runtime, store)
-        extract(
-            [ImageSet.load(s.images) for s in fitting.sets],
-            fitting.features.networks[0],
-            runtime,
-            store,
-        )
+        sets = [each.load_images() for each in fitting.sets]
+        extract(sets, fitting.features.networks[0], runtime, store)
         fitting.calibrate()
         self.unreadable_ = {
             name: why for s in fitting.sets for name, why in s.load().unreadable.items()
         }
         if self.unreadable_:
-            warnings.warn(f"Left out as unreadable: {_named(self.unreadable_)}", stacklevel=2)
+            warnings.warn(f"Left out as unreadable: {with_reasons(self.unreadable_)}", stacklevel=2)
         self._bundle = replace(bundle_of(record(fitting), store), device=runtime.device)
         self._scratch = scratch  # It may hold the network.
         return self
@@ -111,12 +105,8 @@ class OODDetector:
     def _column(self, images: Images, name: str, tpr: float | None) -> np.ndarray:
         rows = self.rows(images, tpr)
         if errors := {row["path"]: row["error"] for row in rows if "error" in row}:
-            raise UserError(f"Unreadable: {_named(errors)}. Use rows() to score the others.")
+            raise UserError(f"Unreadable: {with_reasons(errors)}. Use rows() to score the others.")
         return np.array([row[name] for row in rows])
-
-
-def _named(errors: dict[str, str]) -> str:
-    return some((f"{name} ({why})" for name, why in errors.items()), 5)
 
 
 def _as_set(images: Images, split: tuple[str, ...], store: str) -> ImageSet:

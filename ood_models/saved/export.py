@@ -4,14 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ood_models.calibration import Calibration
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError, some, unknown
 from ood_models.fitting import Fitting
 from ood_models.networks.network import Network
+from ood_models.rows import thinned
 from ood_models.saved.bundle import Bundle
 from ood_models.specs import absolute, code_version
 from ood_models.store import Artifact, MissingArtifact, json_bytes
@@ -46,7 +45,7 @@ def bundle_of(fitted: Mapping[str, Any], store: str) -> Bundle:
     images = ImageSet.load(Artifact(store, fitted["images"]))
     if fitted["normal"] is not None:
         images = images.only([fitted["normal"]])
-    rows = np.arange(0, 0 if images.store else len(images), 1 + len(images) // MOST_NORMAL)
+    rows = thinned(0 if images.store else len(images), MOST_NORMAL)
     return Bundle(
         spec,
         detector,

@@ -82,6 +82,9 @@ class Settings(Options):
             raise UserError("--seed takes whole numbers from 0 up.")
         self._require_positive("image_size", "train_per_class", "test_per_class")
 
+    def title(self, name: str, seed: int) -> str:
+        return name if len(self.seed) == 1 else f"{name} (seed {seed})"
+
     def _require_positive(self, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and not value > 0:

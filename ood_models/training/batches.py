@@ -1,20 +1,19 @@
 """Which images each step sees, and getting their pixels to the device."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ood_models.data.decode import UnreadableImage, decode
 from ood_models.data.imageset import ImageSet
 from ood_models.networks.preprocessing import Preprocessing
+from ood_models.rows import ahead, in_parts
 
 RESIDENT_BYTES = 1 << 30
-SAMPLED, DECODED_AT_ONCE = 64, 256
+DECODED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -48,33 +47,17 @@ class Batch(NamedTuple):
     readable: torch.Tensor  # 1.0, or 0.0 for an image that must not count
 
 
-def natural_side(images: ImageSet, most: int) -> int:
-    """The longest side in a sample of the images, up to `most`."""
-    sides = [1]
-    for data in images.take(np.arange(0, len(images), 1 + len(images) // SAMPLED)).encoded():
-        try:
-            sides += decode(data, most).shape[:2] if isinstance(data, bytes) else ()
-        except UnreadableImage:
-            continue
-        if max(sides) >= most:
-            return most
-    return max(sides)
-
-
 class Batches:
     """A set that fits in RESIDENT_BYTES stays on the device. A larger one is read as it is used."""
 
     def __init__(self, images: ImageSet, preprocessing: Preprocessing, device: str) -> None:
         self.images, self.preprocessing, self.device = images, preprocessing, device
-        self.side = natural_side(images, preprocessing.scaled_side)
+        self.side = images.natural_side(preprocessing.scaled_side)
         self.unreadable: dict[str, str] = {}
         self._resident: Batch | None = None
         if 3 * self.side**2 * len(images) <= RESIDENT_BYTES:
-            parts = self.of(self.in_order(DECODED_AT_ONCE))
+            parts = self.of(in_parts(len(images), DECODED_AT_ONCE))
             self._resident = Batch(*map(torch.cat, zip(*parts, strict=True)))
-
-    def in_order(self, size: int) -> list[np.ndarray]:
-        return np.split(np.arange(len(self.images)), range(size, len(self.images), size))
 
     def of(self, wanted: Iterable[np.ndarray]) -> Iterator[Batch]:
         """A batch for each array of row numbers."""
@@ -84,14 +67,9 @@ class Batches:
                 yield Batch(*(each[index] for each in self._resident))
             return
         threads = torch.get_num_threads()
-        pending: deque[Future[Batch]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for rows in wanted:
-                pending.append(pool.submit(self._read, rows))
-                if len(pending) > threads:
-                    yield self._moved(pending.popleft().result())
-            for future in pending:
-                yield self._moved(future.result())
+            for batch in ahead(pool, self._read, wanted, threads):
+                yield Batch(*(each.to(self.device, non_blocking=True) for each in batch))
 
     def _read(self, rows: np.ndarray) -> Batch:
         images = self.images.take(rows)
@@ -99,6 +77,3 @@ class Batches:
         self.unreadable.update({images.ids[row]: str(why) for row, why in failures.items()})
         readable = torch.tensor([float(row not in failures) for row in range(len(rows))])
         return Batch(squares, torch.tensor(images.labels), readable)
-
-    def _moved(self, batch: Batch) -> Batch:
-        return Batch(*(each.to(self.device, non_blocking=True) for each in batch))

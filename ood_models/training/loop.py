@@ -11,6 +11,7 @@ from torch import distributed
 
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
+from ood_models.rows import in_parts
 from ood_models.store import json_bytes
 from ood_models.training.batches import Batches, Order
 from ood_models.training.job import HISTORY, Job
@@ -83,7 +84,8 @@ def _seed(*keys: int) -> None:
 def _evaluate(learner: Learner, held_out: Batches, rank: int, done: float) -> dict[str, float]:
     job, model = learner.job, learner.objective.eval()
     _seed(job.seed, rank, 0)  # The same masks every epoch.
-    parts = held_out.in_order(max(job.recipe.batch_size // job.recipe.accumulate, job.workers))
+    size = max(job.recipe.batch_size // job.recipe.accumulate, job.workers)
+    parts = in_parts(len(held_out.images), size)
     shares = [share for rows in parts if len(share := rows[rank :: job.workers])]
     with torch.no_grad():
         passes = [learner.sums(model, b, "none", done) for b in held_out.of(shares or parts[:1])]
