@@ -12,16 +12,16 @@ import torch
 from ood_models.data.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
 from ood_models.errors import UserError
-from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.head import HeadLayer
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
+from ood_models.networks.streamlined import streamline
 from ood_models.rows import ahead
 
 Embedding = np.ndarray | UnreadableImage
 
 # Batch sizes at 224 px. A CPU is fastest while a batch's activations fit in its cache.
-CPU_BATCH, GPU_BATCH = 4, 64
+CPU_BATCH, GPU_BATCH = 2, 64
 
 
 class Encoder:
@@ -38,12 +38,8 @@ class Encoder:
         base = CPU_BATCH if self.on_cpu else GPU_BATCH
         self.batch_size = batch_size or max(1, round(base * fewer_pixels))
         self._turn = nullcontext() if self.on_cpu else threading.Lock()
-        self.model = network.build().to(runtime.device).to(memory_format=torch.channels_last)
-        if self.on_cpu and runtime.precision != "float32":
-            self.model.to(runtime.dtype)
-            unfuse_attention(self.model)
-        self.model.requires_grad_(False)
         self.perturbation = network.perturbation
+        self.model = streamline(network.build(), runtime, gradients=bool(self.perturbation))
         if self.perturbation and (head := network.head()):
             self.head = HeadLayer(head).to(runtime.device)
 

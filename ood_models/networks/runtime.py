@@ -18,6 +18,10 @@ class Runtime:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.precision)
 
+    @property
+    def packs_weights(self) -> bool:
+        return (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
 
@@ -74,5 +78,9 @@ def _fastest_precision(device: str) -> str:
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if device == "mps":
         return "float16"
+    return "bfloat16" if _cpu_has_bfloat16() else "float32"
+
+
+def _cpu_has_bfloat16() -> bool:
     features = torch.cpu.get_capabilities()
-    return "bfloat16" if features.get("avx512_bf16") or features.get("amx_bf16") else "float32"
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))

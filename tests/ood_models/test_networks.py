@@ -36,7 +36,9 @@ def test_batched_resizing_is_pillows(crop):
     assert np.abs(batch.permute(0, 2, 3, 1).numpy().astype(int) - expected).max() <= 2
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-3)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-3), ("float16", 5e-4)]
+)
 def test_the_default_backbone_gives_timms_own_features(precision, tolerance):
     images = [picture(kind, 0) for kind in range(3)]
     model = timm.create_model(DEFAULT_BACKBONE, pretrained=True, img_size=112).eval()

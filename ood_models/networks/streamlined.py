@@ -1,0 +1,114 @@
+"""A model rearranged for inference: the same function, in fewer and quicker steps."""
+
+from typing import Any
+
+import torch
+from timm.layers import Attention, Mlp
+from timm.models import beit, vision_transformer
+from torch import nn
+from torch.nn import functional
+
+from ood_models.networks.architectures import unfuse_attention
+from ood_models.networks.runtime import Runtime
+
+
+def streamline(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Module:
+    """On a CPU the weights take the runtime's type. Other devices run under autocast."""
+    model.requires_grad_(False).to(runtime.device).to(memory_format=torch.channels_last)
+    if _is_plain_transformer(model):
+        packed = runtime.packs_weights and not gradients
+        for number, block in enumerate(model.blocks):
+            model.blocks[number] = _Block(block, packed)
+        model.blocks[-1].class_token_only = model.global_pool == "token"
+    if runtime.device == "cpu" and runtime.precision != "float32":
+        unfuse_attention(model.to(runtime.dtype))
+    return model
+
+
+def _is_plain_transformer(model: Any) -> bool:
+    if type(model) is vision_transformer.VisionTransformer:
+        usual: tuple[type, ...] = vision_transformer.Block, Attention, Mlp
+    elif type(model) is beit.Beit and model.rel_pos_bias is None:
+        usual = beit.Block, beit.Attention, Mlp
+    else:
+        return False
+    for block in model.blocks:
+        if type(block) is not usual[0] or (type(block.attn), type(block.mlp)) != usual[1:]:
+            return False
+        extras = [getattr(block.attn, name, None) for name in ("q_norm", "norm", "gate")]
+        if any(type(each) not in (type(None), nn.Identity) for each in (*extras, block.mlp.norm)):
+            return False
+        if type(block.mlp.act) is not nn.GELU or block.mlp.act.approximate != "none":
+            return False
+    return True
+
+
+class _Dense(nn.Module):
+    """scale·(x·Wᵀ + b), then GELU or plus a residual.
+
+    If `packed`, oneDNN does that in one pass, on bfloat16 weights laid out for it only once.
+    """
+
+    def __init__(
+        self, linear: nn.Linear, packed: bool, scale: Any = None, bias: Any = None
+    ) -> None:
+        super().__init__()
+        weight, zeros = linear.weight.data, linear.weight.new_zeros(linear.out_features)
+        bias = next(each for each in (bias, linear.bias, zeros) if each is not None)
+        if scale is not None:
+            weight, bias = weight * scale[:, None], bias * scale
+        self.bias = nn.Parameter(bias, requires_grad=False)
+        self.weight = None if packed else nn.Parameter(weight, requires_grad=False)
+        if packed:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16())
+
+    def forward(
+        self, x: torch.Tensor, plus: torch.Tensor | None = None, gelu: bool = False
+    ) -> torch.Tensor:
+        if self.weight is not None:
+            out = functional.linear(x, self.weight, self.bias)
+            return plus + out if plus is not None else functional.gelu(out) if gelu else out
+        fused = torch.ops.mkldnn._linear_pointwise
+        if plus is not None:
+            return fused.binary(x, plus, self.packed, self.bias, "add")
+        return fused(x, self.packed, self.bias, "gelu" if gelu else "none", [], "none")
+
+
+class _Block(nn.Module):
+    """A ViT's or a BEiT's block, with all that is constant worked out or folded into weights."""
+
+    class_token_only = False  # In the last block, if no other token's output is read.
+    position_bias: torch.Tensor | None
+
+    def __init__(self, block: Any, packed: bool) -> None:
+        super().__init__()
+        attention, qkv_bias, position_bias = block.attn, None, None
+        if type(block) is beit.Block:
+            scales = block.gamma_1, block.gamma_2
+            if attention.q_bias is not None:
+                qkv_bias = torch.cat([attention.q_bias, attention.k_bias, attention.v_bias])
+            if attention.window_size:
+                position_bias = attention._get_rel_pos_bias()
+        else:
+            scales = getattr(block.ls1, "gamma", None), getattr(block.ls2, "gamma", None)
+        on_queries = attention.qkv.weight.new_ones(attention.qkv.out_features)
+        on_queries[: attention.proj.in_features] = attention.scale
+        self.register_buffer("position_bias", position_bias)
+        self.heads, self.fused_attn = attention.num_heads, True
+        self.norm1, self.norm2 = block.norm1, block.norm2
+        self.qkv = _Dense(attention.qkv, packed, on_queries, qkv_bias)
+        self.proj = _Dense(attention.proj, packed, scales[0])
+        self.fc1 = _Dense(block.mlp.fc1, packed)
+        self.fc2 = _Dense(block.mlp.fc2, packed, scales[1])
+
+    def forward(self, x: torch.Tensor, shared_rel_pos_bias: None = None) -> torch.Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.class_token_only:
+            x, q = x[:, :1].contiguous(), q[:, :, :1]
+        bias = None if self.position_bias is None else self.position_bias[:, :, : q.shape[2]]
+        if self.fused_attn:
+            mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=1)
+        else:
+            mixed = (q @ k.mT if bias is None else (q @ k.mT).add_(bias)).softmax(-1) @ v
+        x = self.proj(mixed.transpose(1, 2).flatten(2), plus=x)
+        return self.fc2(self.fc1(self.norm2(x), gelu=True), plus=x)
