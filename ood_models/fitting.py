@@ -20,7 +20,7 @@ from ood_models.networks.runtime import Runtime
 from ood_models.specs import code_version
 from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
-VERSION = 5  # Raise it when a change to splits, detectors or metrics changes their results.
+VERSION = 6  # Raise it when a change to splits, detectors or metrics changes their results.
 ID = "id"
 
 _loading = threading.Lock()

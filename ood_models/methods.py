@@ -20,6 +20,7 @@ class Method:
 
 
 FEATURE_DETECTORS = (
+    "relative-local",
     "relative-knn",
     "relative-mahalanobis",
     "knn",

@@ -2,7 +2,7 @@
 
 from ood_models.detectors import decoupled, logits, mahalanobis, shaping
 from ood_models.detectors.base import Detector
-from ood_models.detectors.joined import RelativeKNN
+from ood_models.detectors.joined import RelativeKNN, RelativeLocal
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError, unknown
@@ -14,6 +14,7 @@ DETECTORS: dict[str, type[Detector]] = {
     "relative-mahalanobis": mahalanobis.RelativeMahalanobis,
     "knn": KNN,
     "relative-knn": RelativeKNN,
+    "relative-local": RelativeLocal,
     "msp": logits.MSP,
     "odin": logits.ODIN,
     "energy": logits.Energy,

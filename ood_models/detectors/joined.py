@@ -7,10 +7,10 @@ import numpy as np
 from ood_models.detectors.base import State
 from ood_models.detectors.knn import bank_of, nearest
 from ood_models.detectors.mahalanobis import RelativeMahalanobis
-from ood_models.features import Features
-from ood_models.rows import thinned
+from ood_models.features import Features, unit
+from ood_models.rows import in_parts, thinned
 
-NEIGHBOURS = 10
+NEIGHBOURS, BLENDED = 10, 40
 LARGEST_BANK, SAMPLED = 100_000, 2000
 
 
@@ -33,8 +33,35 @@ class RelativeKNN(RelativeMahalanobis):
         return self.state | {"spread": self._parts(sample, skip=1).std(axis=0).clip(1e-6)}
 
     def _parts(self, features: Features, skip: int = 0) -> np.ndarray:
+        return np.stack([super()._score(features), self._from_neighbours(features, skip)], axis=1)
+
+    def _from_neighbours(self, features: Features, skip: int) -> np.ndarray:
         distances = nearest(features.embeddings, self.state["bank"], NEIGHBOURS + skip)[0]
-        return np.stack([super()._score(features), distances[:, skip:].mean(axis=1)], axis=1)
+        return distances[:, skip:].mean(axis=1)
 
     def _score(self, features: Features) -> np.ndarray:
         return (self._parts(features) / self.state["spread"]).sum(axis=1)
+
+
+@dataclass
+class RelativeLocal(RelativeKNN):
+    """Relative Mahalanobis plus the distance from a Gaussian of the forty nearest images.
+
+    That distance is min ‖h − Σ w_i·n_i‖² + v³·‖w‖² over weights w that sum to 1, for neighbours
+    n_i of total variance v. It asks how well they blend into h, where k-NN asks how near each is.
+    """
+
+    def _from_neighbours(self, features: Features, skip: int) -> np.ndarray:
+        bank, queries, found = self.state["bank"], unit(features.embeddings).astype("f4"), []
+        numbers = nearest(queries, bank, min(BLENDED + skip, len(bank)))[1][:, skip:]
+        for rows in in_parts(len(queries), 128):
+            around = bank[numbers[rows]]
+            mean = around.mean(axis=1)
+            around -= mean[:, None]
+            gram, offset = (around @ around.mT).astype(float), queries[rows] - mean
+            ridge = (np.linalg.trace(gram) / gram.shape[1]) ** 3 + 1e-6
+            gram += ridge[:, None, None] * np.eye(gram.shape[1])
+            along = around @ offset[..., None]
+            explained = (along * np.linalg.solve(gram, along)).sum(axis=(1, 2))
+            found.append(np.square(offset).sum(axis=1) - explained + ridge / gram.shape[1])
+        return np.concatenate(found)

@@ -9,6 +9,11 @@ from ood_models.errors import UserError, unknown
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 PAPER_BACKBONE = "beit_large_patch16_224.in22k_ft_in22k"
+COMMON_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fast": {"image_size": 112},
+    "accurate": {"backbone": "vit_base_patch14_dinov2.lvd142m"},
+}
 
 
 def setting(default: Any, description: str) -> Any:

@@ -8,6 +8,7 @@ from ood_models.errors import UserError, unknown
 from ood_models.methods import METHODS
 from ood_models.recipes import DML_RECIPES, FIELDS, Augmentation, Recipe, Situation, make_recipe
 from ood_models.settings.base import (
+    COMMON_PRESETS,
     PAPER_BACKBONE,
     ClassifierSettings,
     Settings,
@@ -49,8 +50,7 @@ class TrainingSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(TrainingSettings):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": {},
-        "fast": {"image_size": 112},
+        **COMMON_PRESETS,
         "paper": {
             "backbone": PAPER_BACKBONE,
             "crop": True,
@@ -87,8 +87,7 @@ class StartSettings(TrainingSettings):
     """For flows that start from released weights or from random ones."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": {},
-        "fast": {"image_size": 112},
+        **COMMON_PRESETS,
         "paper": {"backbone": PAPER_BACKBONE, "crop": True},
         "tiny": {"arch": "vit-2-32"},
     }

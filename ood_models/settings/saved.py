@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from ood_models.errors import RateExceeded, UserError
 from ood_models.settings.base import (
+    COMMON_PRESETS,
     ClassifierSettings,
     Options,
     check_tpr,
@@ -14,13 +15,13 @@ from ood_models.settings.base import (
 
 @dataclass(frozen=True, kw_only=True)
 class FitSettings(ClassifierSettings):
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}, "fast": {"image_size": 112}}
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = COMMON_PRESETS
 
     dataset: str = setting("", "Normal images: a folder, class folders, Parquet or a CSV list.")
     out: str = setting("", "The folder to save the detector in.")
     overwrite: bool = setting(False, "Replace a detector that is already there.")
     ood: tuple[str, ...] = setting((), "OOD images, only to report how many are caught.")
-    detector: str | None = setting(None, "If unset, mahalanobis; or relative-knn, given classes.")
+    detector: str | None = setting(None, "If unset, mahalanobis; relative-local given classes.")
     arch: str | None = setting(
         None, "With --checkpoint, your classifier: a name or module:factory."
     )

@@ -81,7 +81,10 @@ def test_mahalanobis_is_scikit_learns(n, d, seed):
     train, test = (features(1 + random.normal(size=(m, d)) * np.arange(1, d + 1)) for m in (n, 9))
     rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
     for spec, reference in {
-        "mahalanobis": LedoitWolf(),
+        "mahalanobis:shrinkage=ledoit-wolf": LedoitWolf(),
+        "mahalanobis": ShrunkCovariance(
+            shrinkage=max(LedoitWolf().fit(rows).shrinkage_, rows.var(axis=0).sum())
+        ),
         "mahalanobis:shrinkage=0.9": ShrunkCovariance(shrinkage=0.9),
     }.items():
         expected = reference.fit(rows).mahalanobis(queries)
@@ -166,6 +169,26 @@ def test_the_class_forms_follow_their_definitions(classes, seed):
     for spec, expected in ("class", nearest), ("relative", nearest - background):
         scores = make_detector(f"{spec}-mahalanobis").fit(train).score(test)
         np.testing.assert_allclose(scores, expected, atol=1e-3)
+
+
+@given(st.integers(12, 90), st.integers(3, 60), st.integers(0, 99))
+def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
+    random = np.random.default_rng(seed)
+    train = features(1 + random.normal(size=(n, d)), np.arange(n) % 2)
+    test = features(1 + random.normal(size=(5, d)))
+    rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
+    numbers = NearestNeighbors(n_neighbors=min(n, 40)).fit(rows).kneighbors(queries)[1]
+    blended = []
+    for query, near in zip(queries, rows[numbers], strict=True):
+        ridge = near.var(axis=0).sum() ** 3 + 1e-6
+        # A Lagrange multiplier gives the least w·G·w whose weights sum to 1.
+        gram = (near - query) @ (near - query).T + ridge * np.eye(len(near))
+        blended.append(1 / np.linalg.inv(gram).sum())
+    detector = make_detector("relative-local").fit(train)
+    relative = make_detector("relative-mahalanobis").fit(train).score(test)
+    first, second = detector.state["spread"]
+    found = (detector.score(test) - relative / first) * second
+    np.testing.assert_allclose(found, blended, rtol=1e-3, atol=1e-5)
 
 
 def test_a_thousand_classes_need_no_array_of_every_difference():
