@@ -19,14 +19,17 @@ class Method:
     arms: tuple[Arm, ...]
 
 
+ONE_CLASS_DETECTOR = "local-mahalanobis"
 FEATURE_DETECTORS = (
     "relative-local",
     "relative-knn",
+    ONE_CLASS_DETECTOR,
     "relative-mahalanobis",
     "knn",
     "class-mahalanobis",
     "mahalanobis",
 )
+FEWEST_RELATIVE_CLASSES = 6  # With fewer, what parts the classes says little about other images.
 BASELINES = (
     *("max-cosine", "max-norm", "max-logit", "msp", "odin", "energy", "react", "ash", "scale"),
     *("grad-norm", "vim", "class-mahalanobis", "knn"),
@@ -78,3 +81,11 @@ METHODS = {
         ),
     ),
 }
+
+
+def feature_detectors(classes: int) -> tuple[str, ...]:
+    """Those that suit so many classes, the default first."""
+    if classes < 2:
+        return ONE_CLASS_DETECTOR, "knn", "mahalanobis"
+    first = FEATURE_DETECTORS[0] if classes >= FEWEST_RELATIVE_CLASSES else ONE_CLASS_DETECTOR
+    return tuple(dict.fromkeys((first, *FEATURE_DETECTORS)))

@@ -4,12 +4,14 @@ from ood_models.detectors import decoupled, logits, mahalanobis, shaping
 from ood_models.detectors.base import Detector
 from ood_models.detectors.joined import RelativeKNN, RelativeLocal
 from ood_models.detectors.knn import KNN
+from ood_models.detectors.local import LocalMahalanobis
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError, unknown
 from ood_models.specs import code_file, load_object, read_options
 
 DETECTORS: dict[str, type[Detector]] = {
     "mahalanobis": mahalanobis.Mahalanobis,
+    "local-mahalanobis": LocalMahalanobis,
     "class-mahalanobis": mahalanobis.ClassMahalanobis,
     "relative-mahalanobis": mahalanobis.RelativeMahalanobis,
     "knn": KNN,

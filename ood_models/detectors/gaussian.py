@@ -52,11 +52,10 @@ class Gaussians:
         from_target = total - np.trace(self.covariance) ** 2 / d
         return float(np.clip(sampling_error / from_target, 0, 1)) if from_target > 0 else 1.0
 
-    def whitening(self, shrinkage: float | None, least: float = 0) -> np.ndarray:
+    def whitening(self, shrinkage: float | None) -> np.ndarray:
         """W such that ‖x·W‖² = x·Σ⁻¹·xᵀ, for Σ = (1 − r)·S + r·tr(S)/d·I.
 
-        `shrinkage` is r, or None for Ledoit and Wolf's but no less than `least`. With 0, Σ⁻¹ is
-        the pseudo-inverse.
+        `shrinkage` is r, or None for Ledoit and Wolf's. With 0, Σ⁻¹ is the pseudo-inverse.
         """
         variances, directions = np.linalg.eigh(self.covariance)
         if shrinkage == 0:
@@ -64,6 +63,6 @@ class Gaussians:
             kept = variances > variances[-1] * np.finfo(np.float32).eps ** 2 * len(variances)
             return (directions[:, kept] / np.sqrt(variances[kept])).astype(np.float32)
         if shrinkage is None:
-            shrinkage = max(self.ledoit_wolf(), least)
+            shrinkage = self.ledoit_wolf()
         variances = (1 - shrinkage) * variances + shrinkage * variances.mean()
         return (directions / np.sqrt(np.maximum(variances, SMALLEST_VARIANCE))).astype(np.float32)

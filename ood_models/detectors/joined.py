@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ood_models.detectors.base import State
-from ood_models.detectors.knn import bank_of, nearest
+from ood_models.detectors.knn import LARGEST_BANK, bank_of, nearest
+from ood_models.detectors.local import BLENDED, from_blend
 from ood_models.detectors.mahalanobis import RelativeMahalanobis
-from ood_models.features import Features, unit
-from ood_models.rows import in_parts, thinned
+from ood_models.features import Features
+from ood_models.rows import thinned
 
-NEIGHBOURS, BLENDED = 10, 40
-LARGEST_BANK, SAMPLED = 100_000, 2000
+NEIGHBOURS, SAMPLED = 10, 2000
 
 
 @dataclass
@@ -45,23 +45,12 @@ class RelativeKNN(RelativeMahalanobis):
 
 @dataclass
 class RelativeLocal(RelativeKNN):
-    """Relative Mahalanobis plus the distance from a Gaussian of the forty nearest images.
+    """Relative Mahalanobis plus the distance from a Gaussian of the fifty nearest images.
 
-    That distance is min ‖h − Σ w_i·n_i‖² + v³·‖w‖² over weights w that sum to 1, for neighbours
-    n_i of total variance v. It asks how well they blend into h, where k-NN asks how near each is.
+    That asks how well they blend into the image, where k-NN asks how near each one is.
     """
 
     def _from_neighbours(self, features: Features, skip: int) -> np.ndarray:
-        bank, queries, found = self.state["bank"], unit(features.embeddings).astype("f4"), []
-        numbers = nearest(queries, bank, min(BLENDED + skip, len(bank)))[1][:, skip:]
-        for rows in in_parts(len(queries), 128):
-            around = bank[numbers[rows]]
-            mean = around.mean(axis=1)
-            around -= mean[:, None]
-            gram, offset = (around @ around.mT).astype(float), queries[rows] - mean
-            ridge = (np.linalg.trace(gram) / gram.shape[1]) ** 3 + 1e-6
-            gram += ridge[:, None, None] * np.eye(gram.shape[1])
-            along = around @ offset[..., None]
-            explained = (along * np.linalg.solve(gram, along)).sum(axis=(1, 2))
-            found.append(np.square(offset).sum(axis=1) - explained + ridge / gram.shape[1])
-        return np.concatenate(found)
+        bank, queries = self.state["bank"], bank_of(features)
+        near = nearest(queries, bank, min(BLENDED + skip, len(bank)))[1][:, skip:]
+        return from_blend(queries, bank, near, lambda variance: variance**3)

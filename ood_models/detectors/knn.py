@@ -3,35 +3,65 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ood_models.detectors.base import Detector, State
 from ood_models.errors import UserError
 from ood_models.features import Features, unit
+from ood_models.rows import in_parts
 
-QUERIES_AT_ONCE, BANK_CHUNK = 512, 8192
+QUERIES_AT_ONCE, BANK_CHUNK, GROUP = 1024, 8192, 8
+LARGEST_BANK = 100_000  # for the detectors that are defaults
 
 
 def bank_of(features: Features) -> np.ndarray:
-    return np.vstack([unit(chunk.embeddings).astype(np.float32) for chunk in features.chunks()])
+    bank = np.empty(features.embeddings.shape, np.float32)
+    for rows in in_parts(len(features), 256):  # Few enough to stay in the processor's cache.
+        bank[rows] = unit(features.embeddings[rows])
+    return bank
+
+
+def _top(values: np.ndarray, k: int) -> np.ndarray:
+    """The columns of each row's k largest values, in any order."""
+    count, width = values.shape
+    if width < 4 * GROUP * k:
+        return np.argpartition(values, -min(k, width), axis=1)[:, -k:]
+    # They are all in the k groups with the largest maxima, or among the columns left over.
+    groups = width // GROUP
+    best = _top(values[:, : GROUP * groups].reshape(count, GROUP, groups).max(axis=1), k)
+    columns = np.hstack(
+        [best + member * groups for member in range(GROUP)]
+        + [np.tile(np.arange(GROUP * groups, width), (count, 1))]
+    )
+    return np.take_along_axis(columns, _top(np.take_along_axis(values, columns, 1), k), 1)
+
+
+def largest_products(
+    queries: np.ndarray, bank: np.ndarray, k: int, less: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """(N, k) of each query's largest products with the bank's rows, in order, and their numbers.
+
+    With `less` half of each row's squared length, those are the rows at the least distance.
+    """
+    products, numbers = [], []
+    for part in in_parts(len(queries), QUERIES_AT_ONCE):
+        values, rows = [], []
+        for start in range(0, len(bank), BANK_CHUNK):
+            similar = queries[part] @ bank[start : start + BANK_CHUNK].T
+            if less is not None:
+                similar -= less[start : start + BANK_CHUNK]
+            top = _top(similar, k)
+            values.append(np.take_along_axis(similar, top, 1))
+            rows.append(top + start)
+        best = np.argsort(-np.hstack(values), axis=1)[:, :k]
+        products.append(np.take_along_axis(np.hstack(values), best, 1))
+        numbers.append(np.take_along_axis(np.hstack(rows), best, 1))
+    return np.vstack(products), np.vstack(numbers)
 
 
 def nearest(queries: np.ndarray, bank: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """(N, k) cosine distances to the bank's nearest rows, nearest first, and their numbers."""
-    distances, numbers = [], []
-    for part in np.split(
-        unit(queries).astype(np.float32), range(QUERIES_AT_ONCE, len(queries), QUERIES_AT_ONCE)
-    ):
-        values, rows = [], []
-        for start in range(0, len(bank), BANK_CHUNK):
-            similar = torch.from_numpy(part @ bank[start : start + BANK_CHUNK].T)
-            top = similar.topk(min(k, similar.shape[1]), sorted=False)
-            values.append(top.values)
-            rows.append(top.indices + start)
-        best = torch.cat(values, 1).topk(k)
-        distances.append(1 - best.values.numpy())
-        numbers.append(torch.cat(rows, 1).gather(1, best.indices).numpy())
-    return np.vstack(distances), np.vstack(numbers)
+    cosines, numbers = largest_products(unit(queries).astype(np.float32), bank, k)
+    return 1 - cosines, numbers
 
 
 @dataclass

@@ -16,33 +16,26 @@ class Mahalanobis(Detector):
 
     (h − μ)·Σ⁻¹·(h − μ)ᵀ on L2-normalised features h (Li et al. 2023, Algorithm 1). The paper
     takes the pseudo-inverse, `shrinkage=0`, which ignores every direction that the training
-    images do not span. `shrinkage=ledoit-wolf` shrinks Σ as Ledoit and Wolf choose.
-
-    By default it is shrunk at least by the features' total variance, which on the unit sphere is
-    from 0 to 1. A diffuse class has modes that no Gaussian fits, and gains by that; a tight one
-    is told apart by its small variances, and keeps them.
+    images do not span. By default Σ is shrunk as Ledoit and Wolf choose.
     """
 
-    shrinkage: float | str | None = None
+    shrinkage: float | None = None
     normalise: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        chosen = self.shrinkage or 0
-        if chosen != "ledoit-wolf" and (isinstance(chosen, str) or not 0 <= chosen <= 1):
-            raise UserError(f"shrinkage must be from 0 to 1, or ledoit-wolf, not {chosen}.")
+        if self.shrinkage is not None and not 0 <= self.shrinkage <= 1:
+            raise UserError(f"shrinkage must be from 0 to 1, not {self.shrinkage}.")
 
     def _rows(self, features: Features) -> np.ndarray:
         return unit(features.embeddings) if self.normalise else features.embeddings.astype(float)
 
     def _fit(self, features: Features) -> State:
         one = Gaussians.of(replace(features, labels=np.zeros(len(features), int)), self._rows)
-        least = np.trace(one.covariance) if self.normalise and self.shrinkage is None else 0
-        return {"mean": one.means[0], "whitening": self._whitening(one, least)}
+        return {"mean": one.means[0], "whitening": one.whitening(self._shrinkage(one))}
 
-    def _whitening(self, fitted: Gaussians, least: float = 0) -> np.ndarray:
-        chosen = self.shrinkage
-        return fitted.whitening(None if isinstance(chosen, str) else chosen, least)
+    def _shrinkage(self, fitted: Gaussians) -> float | None:
+        return self.shrinkage
 
     def _whitened(self, features: Features) -> np.ndarray:
         centred = self._rows(features) - self.state["mean"]
@@ -56,13 +49,12 @@ class Mahalanobis(Detector):
 class ClassMahalanobis(Mahalanobis):
     """Distance from the nearest class mean, under a covariance that the classes share.
 
-    min_k (h − μ_k)·Σ⁻¹·(h − μ_k)ᵀ (Lee et al. 2018), without their input perturbation. The
-    default shrinkage is Ledoit and Wolf's.
+    min_k (h − μ_k)·Σ⁻¹·(h − μ_k)ᵀ (Lee et al. 2018), without their input perturbation.
     """
 
     def _fit(self, features: Features) -> State:
         classes = Gaussians.of(features, self._rows)
-        whitening, mean = self._whitening(classes), _shares(features) @ classes.means
+        whitening, mean = classes.whitening(self.shrinkage), _shares(features) @ classes.means
         centres = (classes.means - mean) @ whitening
         return {"mean": mean, "whitening": whitening, "centres": centres, "labels": classes.labels}
 

@@ -9,7 +9,7 @@ from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out, make_split
 from ood_models.detectors import check_needs, make_detector
 from ood_models.errors import UserError, some
-from ood_models.methods import FEATURE_DETECTORS, METHODS, Arm
+from ood_models.methods import FEATURE_DETECTORS, METHODS, Arm, feature_detectors
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import (
@@ -154,17 +154,18 @@ def _stages(settings: BenchmarkSettings, own: bool) -> list[str]:
 def _arms(
     settings: BenchmarkSettings, stages: tuple[Stage, ...], own: bool, head: bool, classes: int
 ) -> tuple[Arm, ...]:
-    distances = FEATURE_DETECTORS if classes > 1 else ("mahalanobis", "knn")
+    distances = feature_detectors(classes)
     arms = [arm for name in settings.method for arm in METHODS[name].arms]
     if own or not settings.finetune:
         if len(arms) > 1 or len(arms[0].recipes) > 1:
             raise UserError(f"--method {some(settings.method)} trains networks of its own.")
         usual = METHODS["dml"].arms[0].detectors if own else arms[0].detectors
         name = "checkpoint" if own else stages[-1].name if stages else "frozen"
-        arms = [Arm(name, (), distances if usual == FEATURE_DETECTORS else usual)]
+        arms = [Arm(name, (), usual)]
     chosen = []
     for arm in arms:
-        specs = settings.detector or arm.detectors
+        specs = distances if arm.detectors == FEATURE_DETECTORS else arm.detectors
+        specs = settings.detector or specs
         if len(settings.method) > 1:  # Each detector goes to the methods that can feed it.
             pair = len(arm.recipes) > 1
             specs = tuple(s for s in specs if pair or "second" not in make_detector(s).needs)

@@ -10,7 +10,7 @@ from ood_models.data.split import fewest_to_cross_fit, hold_out, make_split
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
 from ood_models.fitting import FeatureSet, Fitting
-from ood_models.methods import FEATURE_DETECTORS
+from ood_models.methods import feature_detectors
 from ood_models.networks.runtime import Hardware, Runtime
 from ood_models.plans.choices import calibration_images, own_classifier, starting_network
 from ood_models.progress import Progress, silent
@@ -51,8 +51,8 @@ def plan_fit(
     if held_out is None and seen & set(train.digests):
         train, held_out = hold_out(train, seed, tpr, seen)
 
-    several = sum(count >= SMALLEST_CLASS for count in train.counts().values()) > 1
-    spec = settings.detector or (FEATURE_DETECTORS[0] if several else "mahalanobis")
+    classes = sum(count >= SMALLEST_CLASS for count in train.counts().values())
+    spec = settings.detector or feature_detectors(classes)[0]
     detector = check_needs(spec, head=bool(network.classes))
     if len(train) < (needed := fewest_to_cross_fit(detector.fewest_images)):
         raise UserError(f"{spec} needs {needed} images, and there are {len(train)}.")

@@ -13,7 +13,7 @@ from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import noise_like
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
-from ood_models.methods import FEATURE_DETECTORS
+from ood_models.methods import feature_detectors
 from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import chosen_classes
 from ood_models.plans.train import TrainPlan, plan_train
@@ -23,7 +23,7 @@ from ood_models.settings import TuneSettings
 
 MOST_TO_FIT, MOST_OOD = 2000, 1000
 DETECTOR_FOR = {
-    "finetune": FEATURE_DETECTORS[0],
+    "finetune": None,  # It depends on the classes.
     "cross-entropy": "max-logit",
     "mcf": "max-cosine",
     "mnc": "max-norm",
@@ -69,8 +69,8 @@ def plan_tune(
         ood = noise_like(plan.train, plan.network.preprocessing.size, store)
     else:
         ood = open_images(find(against), TRAIN)
-    one_class = len(classes) == 1 and settings.recipe == "finetune"
-    detector = settings.detector or ("mahalanobis" if one_class else DETECTOR_FOR[settings.recipe])
+    usual = DETECTOR_FOR[settings.recipe] or feature_detectors(len(classes))[0]
+    detector = settings.detector or usual
     needs = check_needs(detector, head=True)
     if "noise" in needs.needs or needs.perturbation:
         raise UserError(f"{detector} needs more than a trial's features. Pick another --detector.")

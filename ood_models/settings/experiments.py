@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ood_models.errors import UserError, unknown
-from ood_models.methods import METHODS
+from ood_models.methods import METHODS, ONE_CLASS_DETECTOR
 from ood_models.recipes import DML_RECIPES, FIELDS, Augmentation, Recipe, Situation, make_recipe
 from ood_models.settings.base import (
     COMMON_PRESETS,
@@ -61,7 +61,7 @@ class SweepSettings(TrainingSettings):
     }
 
     detector: tuple[str, ...] = setting(
-        ("mahalanobis",), "Detectors to compare, with any options: knn:k=20."
+        (ONE_CLASS_DETECTOR,), "Detectors to compare, with any options: knn:k=20."
     )
     classes: tuple[str, ...] = setting(
         (), "Treat only these as normal; the rest still count as OOD."

@@ -21,7 +21,9 @@ class FitSettings(ClassifierSettings):
     out: str = setting("", "The folder to save the detector in.")
     overwrite: bool = setting(False, "Replace a detector that is already there.")
     ood: tuple[str, ...] = setting((), "OOD images, only to report how many are caught.")
-    detector: str | None = setting(None, "If unset, mahalanobis; relative-local given classes.")
+    detector: str | None = setting(
+        None, "If unset, local-mahalanobis; from six classes up, relative-local."
+    )
     arch: str | None = setting(
         None, "With --checkpoint, your classifier: a name or module:factory."
     )

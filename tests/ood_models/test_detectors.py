@@ -12,8 +12,10 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from ood_models.detectors import DETECTORS, check_needs, make_detector
+from ood_models.detectors.knn import largest_products
 from ood_models.errors import UserError
 from ood_models.features import Head
+from ood_models.methods import ONE_CLASS_DETECTOR
 from ood_models.metrics import auroc
 from ood_models.store import Artifact
 from samples import features
@@ -81,10 +83,7 @@ def test_mahalanobis_is_scikit_learns(n, d, seed):
     train, test = (features(1 + random.normal(size=(m, d)) * np.arange(1, d + 1)) for m in (n, 9))
     rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
     for spec, reference in {
-        "mahalanobis:shrinkage=ledoit-wolf": LedoitWolf(),
-        "mahalanobis": ShrunkCovariance(
-            shrinkage=max(LedoitWolf().fit(rows).shrinkage_, rows.var(axis=0).sum())
-        ),
+        "mahalanobis": LedoitWolf(),
         "mahalanobis:shrinkage=0.9": ShrunkCovariance(shrinkage=0.9),
     }.items():
         expected = reference.fit(rows).mahalanobis(queries)
@@ -177,7 +176,7 @@ def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
     train = features(1 + random.normal(size=(n, d)), np.arange(n) % 2)
     test = features(1 + random.normal(size=(5, d)))
     rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
-    numbers = NearestNeighbors(n_neighbors=min(n, 40)).fit(rows).kneighbors(queries)[1]
+    numbers = NearestNeighbors(n_neighbors=min(n, 50)).fit(rows).kneighbors(queries)[1]
     blended = []
     for query, near in zip(queries, rows[numbers], strict=True):
         ridge = near.var(axis=0).sum() ** 3 + 1e-6
@@ -189,6 +188,40 @@ def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
     first, second = detector.state["spread"]
     found = (detector.score(test) - relative / first) * second
     np.testing.assert_allclose(found, blended, rtol=1e-3, atol=1e-5)
+
+
+@given(st.integers(3, 90), st.integers(3, 60), st.floats(0.2, 3), st.integers(0, 99))
+def test_local_mahalanobis_is_a_gaussian_of_the_nearest_rows(n, d, spread, seed):
+    random = np.random.default_rng(seed)
+    train, test = (features(1 + spread * random.normal(size=(m, d))) for m in (n, 5))
+    rows, queries = (normalize(each.embeddings.astype(float)) for each in (train, test))
+    shrinkage = np.clip(1.3 * rows.var(axis=0).sum(), LedoitWolf().fit(rows).shrinkage_, 1)
+    whitening = np.linalg.cholesky(ShrunkCovariance(shrinkage=shrinkage).fit(rows).precision_)
+    rows, queries, k, expected = rows @ whitening, queries @ whitening, min(n, 50), []
+    numbers = NearestNeighbors(n_neighbors=k).fit(rows).kneighbors(queries)[1]
+    for query, near in zip(queries, rows[numbers], strict=True):
+        floor, offset = near.var(axis=0).sum() / 4 / k, query - near.mean(axis=0)
+        covariance = np.cov(near.T, bias=True) + floor * np.eye(d)
+        expected.append(floor * (1 + offset @ np.linalg.solve(covariance, offset)))
+    scores = make_detector("local-mahalanobis").fit(train).score(test)
+    np.testing.assert_allclose(scores, expected, rtol=1e-3)
+
+
+def test_the_default_for_unlabelled_images_flags_what_lies_between_their_modes():
+    normal = clusters(300, 0)
+    between = features(normal.embeddings[:60] + normal.embeddings[1:61])
+    detector = make_detector(ONE_CLASS_DETECTOR).fit(features(normal.embeddings))
+    assert auroc(detector.score(clusters(60, 1)), detector.score(between)) > 0.99
+
+
+@given(st.integers(1, 20_000), st.integers(1, 45), st.integers(0, 99))
+def test_the_largest_products_are_a_full_sorts_even_with_ties(n, k, seed):
+    random = np.random.default_rng(seed)
+    bank, queries = (random.integers(-9, 9, (m, 4)).astype("f4") for m in (n + k, 3))
+    products, numbers = largest_products(queries, bank, k)
+    np.testing.assert_array_equal(products, -np.sort(-queries @ bank.T)[:, :k])
+    np.testing.assert_array_equal(products, np.take_along_axis(queries @ bank.T, numbers, 1))
+    assert all(len(set(row)) == k for row in numbers)
 
 
 def test_a_thousand_classes_need_no_array_of_every_difference():
