@@ -18,7 +18,7 @@ from ood_models.features import Extracted, Features
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
 from ood_models.specs import code_version
-from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
+from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
 
 VERSION = 6  # Raise it when a change to splits, detectors or metrics changes their results.
 ID = "id"
@@ -96,8 +96,7 @@ class Fitting:
             features, images = features.take(chosen), images.take(chosen)
         held_out, noise = (s.load().features if s else None for s in (self.held_out, self.noise))
         if not self.held_out:
-            rows = (row for chunk in features.chunks() for row in chunk.embeddings)
-            images = images.grouped([checksum(row.tobytes())[:32] for row in rows])
+            images = images.grouped(features.copies().astype(str).tolist())
         return replace(features, held_out=held_out, noise=noise), images
 
     def data(self) -> tuple[Features, Split | None]:
