@@ -1,6 +1,7 @@
 """What the commands do once their arguments are parsed: check, run, show."""
 
 import errno
+import importlib
 import json
 import os
 import pkgutil
@@ -19,6 +20,7 @@ from rich.table import Table as RichTable
 from mood.flows.parameters import resolve
 from mood.infra import prefect_server, terminal, workspace
 from mood.infra.process import ServiceError
+from mood.infra.quick import collect_rarely
 from mood.infra.terminal import Terminal, printable, progress
 from ood_models.errors import PartialFailure, RateExceeded, UserError
 from ood_models.recipes import STAGES
@@ -43,6 +45,10 @@ class Command(NamedTuple):
     settings: type[Settings]
     flow: str
     tables: str
+
+    def load(self) -> tuple[Any, Any]:
+        importlib.import_module("mlflow")
+        return pkgutil.resolve_name(self.flow), pkgutil.resolve_name(self.tables)
 
 
 COMMANDS = {
@@ -78,9 +84,9 @@ def run(name: str, given: dict[str, Any], as_json: bool) -> None:
             from mood.flows.preflight import check
 
             check(settings, source)
-            flow, tables = map(pkgutil.resolve_name, (command.flow, command.tables))
         # The results are shown while an embedded server is still shutting down.
-        with prefect_server.prefect_api():
+        with prefect_server.prefect_api(meanwhile=command.load):
+            flow, tables = command.load()
             try:
                 _show(screen, flow(**given), as_json, tables)
             except PartialFailure as failure:
@@ -206,6 +212,7 @@ def _session(command: str) -> Iterator[Terminal]:
     # A shell starts a background job with Ctrl-C ignored; it should still stop us cleanly.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    collect_rarely()
     log = None
     try:
         os.environ.update(prefect_server.local_settings())

@@ -1,8 +1,9 @@
 """The Prefect API that a flow reports to: the user's, `mood up`'s, or one started for the run."""
 
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -22,7 +23,7 @@ def local_settings() -> dict[str, str]:
 
 
 @contextmanager
-def server(port: int, ui: bool) -> Iterator[Service]:
+def server(port: int, ui: bool, meanwhile: Callable[[], object] = tuple) -> Iterator[Service]:
     """A server on the workspace's database. Without `ui` it runs only what a flow needs."""
     origin = f"http://{LOOPBACK}:{port}"
     settings = local_settings() | {
@@ -43,6 +44,7 @@ def server(port: int, ui: bool) -> Iterator[Service]:
         # Two servers must not create or migrate one database at the same time.
         with workspace.lock("prefect-start"), progress("Starting Prefect", None):
             service = stack.enter_context(Service("Prefect", command, settings))
+            meanwhile()
             service.wait_for(f"{origin}/api/health")
         yield service
 
@@ -64,12 +66,13 @@ def announced_url() -> str | None:
 
 
 @contextmanager
-def prefect_api() -> Iterator[None]:
-    """Flows called inside this block share one Prefect API. Nested blocks start nothing."""
-    from prefect.context import FlowRunContext, TaskRunContext
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+def prefect_api(meanwhile: Callable[[], object] = tuple) -> Iterator[None]:
+    """Flows called inside this block share one Prefect API. Nested blocks start nothing.
 
-    if FlowRunContext.get() or TaskRunContext.get():
+    If a server has to start, `meanwhile` is called during the wait for it.
+    """
+    context = sys.modules.get("prefect.context")  # Importing it is left for that wait too.
+    if context and (context.FlowRunContext.get() or context.TaskRunContext.get()):
         yield
         return
     with ExitStack() as stack:
@@ -77,12 +80,14 @@ def prefect_api() -> Iterator[None]:
         embedded = url is None
         if url is None:
             port = free_port()
-            stack.enter_context(server(port, ui=False))
+            stack.enter_context(server(port, False, meanwhile))
             url = f"http://{LOOPBACK}:{port}/api"
         if not os.environ.get(API_URL):
             os.environ[API_URL] = url
             stack.callback(os.environ.pop, API_URL)
             _bypass_proxy()
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
         stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
         if embedded:
             stack.callback(_flush, url, _now())

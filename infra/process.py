@@ -41,7 +41,7 @@ class Service:
         python = [sys.executable, "-P", "-m"]  # -P: the user's own files must not shadow modules.
         with self.log.open("ab") as log:
             self._guard = subprocess.Popen(
-                [*python, "mood.infra.guard", str(grace), *python, *module],
+                [*python, "mood.infra.guard", str(grace), *python, "mood.infra.quick", *module],
                 env=workspace.child_environment() | dict(environment),
                 stdin=subprocess.PIPE,
                 stdout=log,

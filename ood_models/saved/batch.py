@@ -20,9 +20,9 @@ from ood_models.errors import UserError, some
 from ood_models.progress import Progress, silent
 from ood_models.reports.tables import FORMULA_STARTS, inert
 from ood_models.rows import in_parts
-from ood_models.saved.bundle import Bundle
+from ood_models.saved.bundle import Bundle, Row
 from ood_models.settings import ScoreSettings
-from ood_models.store import Artifact, make_key, parquet_bytes
+from ood_models.store import Artifact, json_bytes, make_key
 
 CHUNK, GALLERY, NAMED = 256, 24, 20
 COLUMNS = {
@@ -40,8 +40,9 @@ class Chunk:
     rows: np.ndarray
     place: Artifact
 
-    def table(self) -> pa.Table:
-        return self.place.read_table("rows.parquet")
+    def scored(self) -> list[Row]:
+        """Kept as JSON: making an Arrow table would import pandas, which CSV output never needs."""
+        return self.place.read_json("scored.json")
 
 
 def score_files(settings: ScoreSettings, store: str, progress: Progress = silent) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     todo = [chunk for chunk in chunks if not chunk.place.exists()]
     schema = pa.schema(COLUMNS | ({"class": pa.string()} if bundle.classes else {}))
     _score(bundle, todo, schema, progress)
-    _assemble((chunk.table() for chunk in chunks), schema, Path(work.location("whole")), out)
+    _assemble(map(Chunk.scored, chunks), schema, Path(work.location("whole")), out)
 
     summary: dict[str, Any] = _summary(chunks) | {
         "threshold": threshold,
@@ -128,21 +129,21 @@ def _score(bundle: Bundle, todo: list[Chunk], schema: pa.Schema, progress: Progr
             for name, row in zip(
                 chunk.images.ids[chunk.rows], islice(judged, len(chunk.rows)), strict=True
             ):
-                rows.append(row | {"path": name})
+                rows.append(dict.fromkeys(schema.names) | row | {"path": name})
                 advance(1)
-            chunk.place.write({"rows.parquet": parquet_bytes(pa.Table.from_pylist(rows, schema))})
+            chunk.place.write({"scored.json": json_bytes(rows)})
 
 
-def _assemble(tables: Iterable[pa.Table], schema: pa.Schema, unfinished: Path, out: Path) -> None:
+def _assemble(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, out: Path) -> None:
     if out.suffix.lower() == ".parquet":
         with pq.ParquetWriter(unfinished, schema) as parquet:
-            for table in tables:
-                parquet.write_table(table)
+            for rows in parts:
+                parquet.write_table(pa.Table.from_pylist(rows, schema))
     else:
         with unfinished.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(schema.names)
-            for path, *rest in (row.values() for table in tables for row in table.to_pylist()):
+            for path, *rest in (row.values() for rows in parts for row in rows):
                 # A spreadsheet would run =x.png as a formula; ./=x.png is the same file.
                 formula = path.lstrip().startswith(FORMULA_STARTS)
                 writer.writerow([f"./{path}" if formula else path, *map(inert, rest)])
@@ -151,7 +152,7 @@ def _assemble(tables: Iterable[pa.Table], schema: pa.Schema, unfinished: Path, o
 
 def _rows(chunks: Iterable[Chunk]) -> Iterator[tuple[dict[str, Any], ImageSet, int]]:
     for chunk in chunks:
-        for row, number in zip(chunk.table().to_pylist(), chunk.rows.tolist(), strict=True):
+        for row, number in zip(chunk.scored(), chunk.rows.tolist(), strict=True):
             yield row, chunk.images, number
 
 

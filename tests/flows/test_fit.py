@@ -57,7 +57,7 @@ def test_the_command_scores_as_python_does_gates_and_starts_no_service(made, tmp
     assert (done.returncode, "4 of 8 images are OOD" in done.stdout) == (3, True)
     imported = done.stderr + next(tmp_path.glob("logs/*")).read_text()
     assert " timm\n" in imported
-    assert not any(f" {name}\n" in imported for name in ("prefect", "mlflow", "ray"))
+    assert not any(f" {name}\n" in imported for name in ("prefect", "mlflow", "ray", "pandas"))
     assert_same(list(csv.DictReader(out.read_text().splitlines())), made.rows)
 
 
