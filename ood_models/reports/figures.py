@@ -6,10 +6,17 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from PIL import Image
 
 MOST_ANNOTATED, MOST_LABELLED = 20, 60
+# Matplotlib's own font lacks most Asian scripts, and it tries another only if that is named.
+_OTHER_SCRIPTS = {"Noto Sans CJK JP", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS"}
+NAME: dict[str, Any] = {
+    "parse_math": False,
+    "fontfamily": ["DejaVu Sans", *sorted(_OTHER_SCRIPTS & set(get_font_names()))],
+}
 
 
 def auroc_matrix(
@@ -28,11 +35,11 @@ def auroc_matrix(
     image.set_cmap(image.get_cmap().with_extremes(bad="0.85"))
     figure.colorbar(image, label="AUROC (%)", shrink=0.6)
     axes.set(xlabel="OOD class", ylabel="Normal class")
-    axes.set_title(title, parse_math=False)
+    axes.set_title(title, **NAME)
     if len(columns) <= MOST_LABELLED:
         tilted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        axes.set_xticks(range(len(columns)), _short(columns), parse_math=False, **tilted)
-        axes.set_yticks(range(len(rows)), _short(rows), parse_math=False)
+        axes.set_xticks(range(len(columns)), _short(columns), **NAME, **tilted)
+        axes.set_yticks(range(len(rows)), _short(rows), **NAME)
     if len(columns) <= MOST_ANNOTATED:
         for y, x in np.argwhere(~np.isnan(percent)):
             colour = "white" if percent[y, x] < (low + 100) / 2 else "black"
@@ -137,7 +144,7 @@ def _legend(figure: Figure, handles: Iterable[Any], names: Iterable[str]) -> Non
         list(handles), _short(list(names)), loc="outside right upper", fontsize=9
     )
     for text in legend.get_texts():
-        text.set_parse_math(False)
+        text.set(**NAME)
 
 
 def _png(figure: Figure) -> bytes:
