@@ -4,10 +4,11 @@ import argparse
 import importlib
 import os
 import tempfile
+from multiprocessing import forkserver
 
 from ood_models.settings import DEFAULT_BACKBONE
 
-BENCHMARKS = ("extraction", "detectors", "training", "scoring", "sweep")
+BENCHMARKS = ("extraction", "detectors", "training", "scoring", "cold", "repeat")
 
 
 def main() -> None:
@@ -19,6 +20,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["MOOD_HOME"]:
+        # A process inherits its parent's peak memory, so contenders come from one that is small.
+        forkserver.ensure_running()
         for name in options.names or BENCHMARKS:
             importlib.import_module(f"benchmarks.{name}").run(options)
 

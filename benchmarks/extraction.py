@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -11,25 +12,33 @@ import timm
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from benchmarks.harness import race, show
 from ood_models.data.datasets import locate, open_dataset
 from ood_models.data.imageset import ImageSet
-from ood_models.extraction import extract
+from ood_models.detectors.mahalanobis import Mahalanobis
+from ood_models.extraction import extract, read_features
+from ood_models.features import Features
+from ood_models.metrics import auroc
+from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.network import Network
 from ood_models.networks.resolve import resolve_network
-from ood_models.networks.runtime import choose_runtime
+from ood_models.networks.runtime import Runtime, choose_runtime
+from ood_models.networks.streamlined import streamline
 
 
 def sample(options: Namespace, downloads: str) -> ImageSet:
-    images = open_dataset(locate(options.data, Path(downloads))).train
-    return images.take(np.arange(min(len(images), options.images)))
+    images = open_dataset(locate(options.data, Path(downloads)), "standard").train
+    count = min(len(images), options.images)
+    return images.take(np.arange(count) * len(images) // count)
 
 
-def ours(images: ImageSet, network: Network) -> None:
+def ours(images: ImageSet, network: Network) -> np.ndarray:
     with tempfile.TemporaryDirectory() as store:
         extract([images], network, choose_runtime(), store)
+        return read_features(images, [network], choose_runtime(), store).features.embeddings
 
 
 class Decoded(Dataset):
@@ -61,14 +70,62 @@ def timm_loop(images: ImageSet, network: Network, batch: int, autocast: bool) ->
         return torch.cat([model(x.to(device)).float().cpu() for x in loader]).numpy()
 
 
+def best_batch(network: Network, autocast: bool) -> int:
+    device, seconds = choose_runtime().device, {}
+    model = network.build().to(device)
+    sizes = (2, 4, 8, 16) if device == "cpu" else (64, 128, 256, 512)
+    inputs = torch.randn(sizes[-1], 3, *[network.preprocessing.size] * 2, device=device)
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=autocast):
+        for size in sizes:
+            model(inputs[:size]).cpu()
+            started = time.perf_counter()
+            torch.cat([model(part) for part in inputs.split(size)]).cpu()
+            seconds[size] = time.perf_counter() - started
+    return min(seconds, key=seconds.__getitem__)
+
+
+def arithmetic(network: Network) -> int:
+    """The floating-point operations in our matrix products, for one image."""
+    model = streamline(network.build(), Runtime("cpu", "float32"))
+    unfuse_attention(model)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 3, *[network.preprocessing.size] * 2))
+    return counter.get_total_flops()
+
+
+def matmuls(operations: int) -> None:
+    runtime = choose_runtime()
+    side = 2048 if runtime.device == "cpu" else 8192
+    square = torch.randn(side, side, dtype=runtime.dtype, device=runtime.device)
+    for _ in range(round(operations / (2 * side**3))):
+        product = torch.nn.functional.linear(square, square)
+    product[0].cpu()
+
+
+def one_class_auroc(embeddings: np.ndarray, labels: np.ndarray) -> float:
+    """Each class's even rows fit a Gaussian, and all the odd rows test it."""
+    features, found = Features(embeddings, labels), []
+    train, test = features.take(slice(0, None, 2)), features.take(slice(1, None, 2))
+    for label in np.unique(test.labels):
+        if (train.labels == label).sum() > 1:
+            scores = Mahalanobis().fit(train.take(train.labels == label)).score(test)
+            found.append(auroc(scores[test.labels == label], scores[test.labels != label]))
+    return float(np.mean(found))
+
+
 def run(options: Namespace) -> None:
     with tempfile.TemporaryDirectory() as downloads:
         images = sample(options, downloads)
         network = resolve_network(options.backbone)
-        contenders = {
-            "mood": partial(ours, images, network),
-            "timm, bfloat16 autocast, batch 8": partial(timm_loop, images, network, 8, True),
-            "timm, float32, batch 64": partial(timm_loop, images, network, 64, False),
+        contenders = {"mood": partial(ours, images, network)}
+        for name, autocast in {"bfloat16 autocast": True, "float32": False}.items():
+            batch = best_batch(network, autocast)
+            loop = partial(timm_loop, images, network, batch, autocast)
+            contenders[f"timm, {name}, batch {batch}"] = loop
+        ceiling = {
+            "our arithmetic as bare matmuls": partial(matmuls, arithmetic(network) * len(images))
         }
-        title = f"Extraction: {len(images):,} images, {options.backbone}"
-        show(title, race(contenders, options.rounds), len(images))
+        timings = race(contenders | ceiling, options.rounds)
+        show(f"Extraction: {len(images):,} images, {options.backbone}", timings, len(images))
+        aurocs = [one_class_auroc(timings[name].result, images.labels) for name in contenders]
+        print("\nMean one-class AUROC, in that order:", *(f"{100 * a:.2f}" for a in aurocs))

@@ -13,21 +13,23 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 Work = Callable[[], object]
 MOOD = Path(sysconfig.get_path("scripts"), "mood")
 
 
-def command(*words: object, **settings: str) -> None:
-    subprocess.run(
+def command(*words: object, **settings: str) -> bytes:
+    return subprocess.run(
         list(map(str, words)), env=os.environ | settings, check=True, capture_output=True
-    )
+    ).stdout
 
 
 @dataclass(frozen=True)
 class Timing:
     seconds: list[float]
     peak_bytes: int
+    result: Any  # the last round's
 
     @property
     def median(self) -> float:
@@ -37,27 +39,26 @@ class Timing:
 def race(contenders: Mapping[str, Work], rounds: int) -> dict[str, Timing]:
     """Alternating the contenders spreads a drifting machine's noise over all of them."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    peaks = {}
-    spawn = multiprocessing.get_context("spawn")
+    last = {}
+    fresh = multiprocessing.get_context("forkserver")
     with ExitStack() as stack:
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, fresh)) for name in contenders}
         for _ in range(rounds):
             for name, work in contenders.items():
-                taken, peaks[name] = pools[name].submit(_timed, work).result()
+                taken, *last[name] = pools[name].submit(_timed, work).result()
                 seconds[name].append(taken)
-    return {name: Timing(seconds[name], peaks[name]) for name in contenders}
+    return {name: Timing(seconds[name], *last[name]) for name in contenders}
 
 
-def _timed(work: Work) -> tuple[float, int]:
+def _timed(work: Work) -> tuple[float, int, Any]:
     started = time.perf_counter()
-    work()
+    result = work()
     taken = time.perf_counter() - started
-    # A process inherits its parent's peak, so a figure is never below the benchmark's own.
     peak = max(
         resource.getrusage(who).ru_maxrss
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )
-    return taken, peak * (1 if sys.platform == "darwin" else 1024)
+    return taken, peak * (1 if sys.platform == "darwin" else 1024), result
 
 
 def show(title: str, timings: Mapping[str, Timing], images: int | None = None) -> None:

@@ -28,6 +28,9 @@ def ours(images: ImageSet, network: Network, recipe: Recipe) -> None:
 def plain(images: ImageSet, network: Network, recipe: Recipe) -> None:
     device, size = choose_runtime().device, network.preprocessing.size
     backbone = network.build(**({"drop_rate": recipe.dropout} if recipe.dropout else {}))
+    for name, module in backbone.named_modules():
+        if isinstance(module, torch.nn.Dropout):  # Our WRN has a quicker one.
+            backbone.set_submodule(name, torch.nn.Dropout(module.p))
     model = (
         torch.nn.Sequential(backbone, torch.nn.LazyLinear(len(images.classes))).to(device).train()
     )
