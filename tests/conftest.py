@@ -13,6 +13,7 @@ settings.load_profile("quick")
 # No test may reach the developer's own workspace or servers.
 for name in ("MOOD_STORAGE", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
+os.environ["GOMP_SPINCOUNT"] = "10000"  # Two test processes share the cores.
 _scratch = tempfile.TemporaryDirectory(prefix="mood-tests-")
 os.environ["MOOD_HOME"] = os.environ["PREFECT_HOME"] = _scratch.name
 
