@@ -26,14 +26,16 @@ def streamline(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Modu
 
 
 def _is_plain_transformer(model: Any) -> bool:
-    if type(model) is vision_transformer.VisionTransformer:
+    kind = type(model)
+    if kind is vision_transformer.VisionTransformer:
         usual: tuple[type, ...] = vision_transformer.Block, Attention, Mlp
-    elif type(model) is beit.Beit and model.rel_pos_bias is None:
+    elif kind is beit.Beit and model.rel_pos_bias is None:
         usual = beit.Block, beit.Attention, Mlp
     else:
         return False
     for block in model.blocks:
-        if type(block) is not usual[0] or (type(block.attn), type(block.mlp)) != usual[1:]:
+        parts = block, getattr(block, "attn", None), getattr(block, "mlp", None)
+        if tuple(map(type, parts)) != usual:
             return False
         extras = [getattr(block.attn, name, None) for name in ("q_norm", "norm", "gate")]
         if any(type(each) not in (type(None), nn.Identity) for each in (*extras, block.mlp.norm)):
@@ -83,7 +85,7 @@ class _Block(nn.Module):
     def __init__(self, block: Any, packed: bool) -> None:
         super().__init__()
         attention, qkv_bias, position_bias = block.attn, None, None
-        if type(block) is beit.Block:
+        if hasattr(block, "gamma_1"):  # BEiT's
             scales = block.gamma_1, block.gamma_2
             if attention.q_bias is not None:
                 qkv_bias = torch.cat([attention.q_bias, attention.k_bias, attention.v_bias])

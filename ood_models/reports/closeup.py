@@ -13,7 +13,7 @@ from ood_models.reports.records import Scored
 from ood_models.rows import thinned
 from ood_models.store import Artifact, make_key
 
-VERSION = 2  # Raise it when a figure changes.
+VERSION = 3  # Raise it when a figure changes.
 EXAMPLES, WORST, POINTS = (0.05, 0.5, 0.95), 8, 150
 
 

@@ -11,6 +11,7 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from PIL import Image
 
 MOST_ANNOTATED, MOST_LABELLED = 20, 60
+WIDTH = 6.5  # inches, at which the text is still readable on a phone
 # Matplotlib's own font lacks most Asian scripts, and it tries another only if that is named.
 _OTHER_SCRIPTS = {"Noto Sans CJK JP", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS"}
 NAME: dict[str, Any] = {
@@ -56,7 +57,7 @@ def _short(names: Sequence[str]) -> list[str]:
 
 def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
     """The DML supplement's Figure 1: each half of DML against the collapse that should help it."""
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 5), layout="constrained")
     pairs = ("wfc", "max-norm"), ("cfc", "max-cosine")
     for axes, (measure, detector) in zip(figure.subplots(1, 2), pairs, strict=True):
         for point in points.values():
@@ -68,7 +69,7 @@ def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
 
 def roc_curves(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> bytes:
     """For each name, from its ID and OOD scores. Good detectors differ only at the far left."""
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
     axes, kept = figure.subplots(), np.linspace(0, 1, 401)
     # From the second colour, since the other figures give the first to the ID set.
     for number, (normal, ood) in enumerate(pairs.values(), 1):
@@ -89,7 +90,7 @@ def distributions(
     examples: Mapping[str, Sequence[tuple[float, Image.Image]]],
 ) -> bytes:
     """MOOD's Figure A2: each set's scores, above some of its images at theirs."""
-    figure = Figure(figsize=(9, 3 + 0.6 * len(scores)), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 3.3 + 0.6 * len(scores)), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.6, 0.6 * len(scores)])
     ends = [*np.concatenate([np.quantile(s, [0.005, 0.995]) for s in scores.values()]), threshold]
     bins = np.histogram_bin_edges(ends, 60)
@@ -118,7 +119,7 @@ def tsne(features: Mapping[str, np.ndarray]) -> bytes:
     placed = TSNE(
         perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0
     ).fit_transform(rows)
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
     axes = figure.subplots(subplot_kw={"xticks": [], "yticks": []})
     for row, part in enumerate(np.split(placed, np.cumsum(list(map(len, features.values())))[:-1])):
         axes.scatter(part[:, 0], part[:, 1], s=12, color=f"C{row - 1}" if row else "0.7")
@@ -128,7 +129,7 @@ def tsne(features: Mapping[str, np.ndarray]) -> bytes:
 
 def reliability(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
     """Each classifier's accuracy against its confidence. Bins of under 1% are left out."""
-    figure = Figure(figsize=(9, 4), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 4.3), layout="constrained")
     axes = figure.subplots()
     for bins in curves.values():
         kept = 100 * np.array([each[1:] for each in bins if each[0] >= 0.01])
@@ -140,13 +141,15 @@ def reliability(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
 
 
 def _legend(figure: Figure, handles: Iterable[Any], names: Iterable[str]) -> None:
+    labels = _short(list(names))
+    columns = 75 // (8 + max(map(len, labels)))
     legend = figure.legend(
-        list(handles), _short(list(names)), loc="outside right upper", fontsize=9
+        list(handles), labels, loc="outside lower center", ncols=columns, fontsize=9, frameon=False
     )
     for text in legend.get_texts():
         text.set(**NAME)
 
 
 def _png(figure: Figure) -> bytes:
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=120)
     return png.getvalue()
