@@ -15,7 +15,7 @@ from ood_models.data.datasets import Source, open_dataset
 from ood_models.data.imageset import ImageSet
 from ood_models.networks.resolve import resolve_network
 
-BATCH = 8  # The quickest on a CPU, by the extraction benchmark.
+BATCH = 8  # On a CPU, 4 to 16 are about as quick, and larger ones slower.
 
 
 def main(folder: str, backbone: str, *sizes: str) -> None:

@@ -15,6 +15,7 @@ from ood_models.detectors import make_detector
 from ood_models.evaluation import Measured
 from ood_models.extraction import SHARD_ROWS
 from ood_models.features import FeatureCache, Features
+from ood_models.methods import ONE_CLASS_DETECTOR
 from ood_models.store import Artifact
 
 ROWS, WIDTH, CLASSES = 1_280_000, 1024, 1000
@@ -48,7 +49,7 @@ def one_class(cache: FeatureCache) -> None:
     """What a 1,000-class sweep does for each class, and the reading that it does once."""
     features = read(cache, 51_280)
     train, test = features.take(slice(1280)), features.take(slice(1280, None))
-    scores = make_detector("mahalanobis").fit(train).score(test)
+    scores = make_detector(ONE_CLASS_DETECTOR).fit(train).score(test)
     Measured.of({str(k): scores[test.labels == k] for k in range(CLASSES)}, "0", 0.0)
 
 

@@ -29,7 +29,7 @@ def from_blend(
     """
     found, k = [], near.shape[1]
     for rows in in_parts(len(queries), 32):
-        around = bank[near[rows]]
+        around = bank[np.sort(near[rows])]
         mean = around.mean(axis=1)
         around -= mean[:, None]
         gram, offset = (around @ around.mT).astype(float), queries[rows] - mean
@@ -55,6 +55,11 @@ class LocalMahalanobis(Mahalanobis):
             return self.shrinkage
         spread = SHRINKAGE_FOR_SPREAD * np.trace(fitted.covariance)
         return float(np.clip(spread, max(fitted.ledoit_wolf(), 1e-6), 1))
+
+    def _whitened(self, features: Features) -> np.ndarray:
+        """In float64, so that a row's rounding does not depend on its place among the others."""
+        centred = self._rows(features) - self.state["mean"]
+        return (centred @ self.state["whitening"]).astype(np.float32)
 
     def _fit(self, features: Features) -> State:
         self.state = super()._fit(features)
