@@ -61,7 +61,7 @@ def _encoder(backbone: str) -> Encoder:
 def forward_passes(backbone: str) -> None:
     encoder = _encoder(backbone)
     inputs = torch.zeros(1, 3, *[encoder.preprocessing.size] * 2, device=encoder.runtime.device)
-    with torch.inference_mode():
+    with torch.inference_mode(), encoder.alone():
         for _ in range(REQUESTS):
             encoder.forward(inputs).cpu()
 

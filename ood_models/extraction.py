@@ -16,12 +16,12 @@ from ood_models.networks.runtime import Runtime
 from ood_models.progress import Progress, silent
 from ood_models.store import Artifact, make_key
 
-VERSION = 2  # Raise it when a change to decoding, resizing or the forward pass changes features.
+VERSION = 3  # Raise it when a change to decoding, resizing or the forward pass changes features.
 SHARD_ROWS, SHARD_SECONDS = 8192, 20.0
 
 
 def feature_cache(store: str, network: Network, runtime: Runtime) -> FeatureCache:
-    key = make_key(VERSION, network.identity, runtime.precision)
+    key = make_key(VERSION, network.identity, runtime.arithmetic(network))
     return FeatureCache(Artifact(store, f"features/{key}"))
 
 

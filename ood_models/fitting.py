@@ -20,7 +20,7 @@ from ood_models.networks.runtime import Runtime
 from ood_models.specs import code_version
 from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
 
-VERSION = 6  # Raise it when a change to splits, detectors or metrics changes their results.
+VERSION = 7  # Raise it when a change to splits, detectors or metrics changes their results.
 ID = "id"
 
 _loading = threading.Lock()
@@ -37,7 +37,11 @@ class FeatureSet:
     @cached_property
     def key(self) -> str:
         networks = [(each.identity, each.classes) for each in self.networks]
-        return make_key(self.images.key, networks, self.runtime.precision)
+        return make_key(self.images.key, networks, self.arithmetic)
+
+    @property
+    def arithmetic(self) -> str:
+        return self.runtime.arithmetic(self.networks[0])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FeatureSet) and (self.images, self.key) == (

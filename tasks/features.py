@@ -35,8 +35,9 @@ def extract_features(
             elif total:
                 extract(missing, network, runtime, store, progress)
     seconds = time.monotonic() - started
+    how = f"{runtime.device}, {runtime.arithmetic(networks[0])}"
     say(
-        f"Extracted {count:,} images in {seconds:.0f} s ({runtime.device}, {runtime.precision})"
+        f"Extracted {count:,} images in {seconds:.0f} s ({how})"
         if count
         else "All features were cached"
     )

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ class Encoder:
     """
 
     def __init__(self, network: Network, runtime: Runtime, batch_size: int | None = None) -> None:
+        runtime = runtime.reading(network)
         self.preprocessing, self.runtime = network.preprocessing, runtime
         self.on_cpu = runtime.device == "cpu"
         fewer_pixels = min((224 / self.preprocessing.size) ** 2, 16)
@@ -40,6 +42,8 @@ class Encoder:
         self._turn = nullcontext() if self.on_cpu else threading.Lock()
         self.perturbation = network.perturbation
         self.model = streamline(network.build(), runtime, gradients=bool(self.perturbation))
+        lone = (each.alone for each in self.model.modules() if hasattr(each, "alone"))
+        self.alone: Any = next(lone, nullcontext)
         if self.perturbation and (head := network.head()):
             self.head = HeadLayer(head).to(runtime.device)
 
@@ -48,7 +52,9 @@ class Encoder:
         cores, images = torch.get_num_threads(), iter(images)
         first = list(islice(images, self.batch_size + 1))
         if len(first) <= self.batch_size:  # A lone batch has every core to itself.
-            yield from self._embed_batch(first) if first else ()
+            with self.alone():
+                embedded = self._embed_batch(first) if first else []
+            yield from embedded
             return
         images = chain(first, images)
         pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))

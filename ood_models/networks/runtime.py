@@ -1,26 +1,40 @@
 """Where a network runs, and in which arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
 import torch
 
 from ood_models.errors import UserError
+from ood_models.networks.network import Network
+
+# Those whose AUROC int8 is known to keep.
+INT8_ARCHITECTURES = ("vit_small_patch14_dinov2", "vit_base_patch14_dinov2")
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: str
     precision: str
+    int8: bool = False  # whether linear layers may be, in extraction; `reading` settles it
+
+    def reading(self, network: Network) -> Self:
+        suits = network.architecture.partition(".")[0] in INT8_ARCHITECTURES
+        return replace(self, int8=self.int8 and suits and not network.perturbation)
+
+    def arithmetic(self, network: Network) -> str:
+        """The name under which that network's features are cached and its detectors saved."""
+        return "int8" if self.reading(network).int8 else self.precision
 
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.precision)
 
     @property
-    def packs_weights(self) -> bool:
-        return (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
+    def compiles(self) -> bool:
+        quick = (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
+        return quick or self.int8
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
@@ -64,13 +78,19 @@ class Hardware:
 
 
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
-    """`auto` is CUDA, else MPS, else the CPU, in the 16-bit type that it has instructions for."""
+    """`auto` is CUDA, else MPS, else the CPU, in the least precision that it has instructions for.
+
+    A saved detector may ask for `int8`, and gets the same.
+    """
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if device == "auto":
         device = next(name for name in present if present[name])
     if not present[device]:
         raise UserError(f"PyTorch finds no {device} device here. Leave out --device.")
-    return Runtime(device, _fastest_precision(device) if precision == "auto" else precision)
+    if precision not in ("auto", "int8"):
+        return Runtime(device, precision)
+    int8 = device == "cpu" and _cpu_has("avx512_vnni", "avx_vnni")
+    return Runtime(device, _fastest_precision(device), int8)
 
 
 def _fastest_precision(device: str) -> str:
@@ -82,5 +102,8 @@ def _fastest_precision(device: str) -> str:
 
 
 def _cpu_has_bfloat16() -> bool:
-    features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return _cpu_has("avx512_bf16", "amx_bf16")
+
+
+def _cpu_has(*instructions: str) -> bool:
+    return any(map(torch.cpu.get_capabilities().get, instructions))

@@ -16,10 +16,13 @@ def streamline(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Modu
     """On a CPU the weights take the runtime's type. Other devices run under autocast."""
     model.requires_grad_(False).to(runtime.device).to(memory_format=torch.channels_last)
     if _is_plain_transformer(model):
-        packed = runtime.packs_weights and not gradients
-        for number, block in enumerate(model.blocks):
-            model.blocks[number] = _Block(block, packed)
-        model.blocks[-1].class_token_only = model.global_pool == "token"
+        blocks: list[Any] = [_Block(block) for block in model.blocks]
+        blocks[-1].class_token_only = model.global_pool == "token"
+        if runtime.compiles and not gradients:
+            from ood_models.networks.compiled import CompiledBlocks  # Installed only on x86.
+
+            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.int8)]
+        model.blocks = nn.Sequential(*blocks)
     if runtime.device == "cpu" and runtime.precision != "float32":
         unfuse_attention(model.to(runtime.dtype))
     return model
@@ -42,38 +45,21 @@ def _is_plain_transformer(model: Any) -> bool:
             return False
         if type(block.mlp.act) is not nn.GELU or block.mlp.act.approximate != "none":
             return False
+        norms = block.norm1, block.norm2
+        if not all(isinstance(each, nn.LayerNorm) and each.bias is not None for each in norms):
+            return False
     return True
 
 
-class _Dense(nn.Module):
-    """scale·(x·Wᵀ + b), then GELU or plus a residual.
-
-    If `packed`, oneDNN does that in one pass, on bfloat16 weights laid out for it only once.
-    """
-
-    def __init__(
-        self, linear: nn.Linear, packed: bool, scale: Any = None, bias: Any = None
-    ) -> None:
-        super().__init__()
-        weight, zeros = linear.weight.data, linear.weight.new_zeros(linear.out_features)
-        bias = next(each for each in (bias, linear.bias, zeros) if each is not None)
-        if scale is not None:
-            weight, bias = weight * scale[:, None], bias * scale
-        self.bias = nn.Parameter(bias, requires_grad=False)
-        self.weight = None if packed else nn.Parameter(weight, requires_grad=False)
-        if packed:
-            self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16())
-
-    def forward(
-        self, x: torch.Tensor, plus: torch.Tensor | None = None, gelu: bool = False
-    ) -> torch.Tensor:
-        if self.weight is not None:
-            out = functional.linear(x, self.weight, self.bias)
-            return plus + out if plus is not None else functional.gelu(out) if gelu else out
-        fused = torch.ops.mkldnn._linear_pointwise
-        if plus is not None:
-            return fused.binary(x, plus, self.packed, self.bias, "add")
-        return fused(x, self.packed, self.bias, "gelu" if gelu else "none", [], "none")
+def _folded(linear: Any, scale: Any = None, bias: Any = None) -> nn.Linear:
+    """The layer, changed to give scale·(x·Wᵀ + b)."""
+    zeros = linear.weight.new_zeros(linear.out_features)
+    bias = next(each for each in (bias, linear.bias, zeros) if each is not None)
+    if scale is not None:
+        linear.weight.mul_(scale[:, None])
+        bias = bias * scale
+    linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear
 
 
 class _Block(nn.Module):
@@ -82,7 +68,7 @@ class _Block(nn.Module):
     class_token_only = False  # In the last block, if no other token's output is read.
     position_bias: torch.Tensor | None
 
-    def __init__(self, block: Any, packed: bool) -> None:
+    def __init__(self, block: Any) -> None:
         super().__init__()
         attention, qkv_bias, position_bias = block.attn, None, None
         if hasattr(block, "gamma_1"):  # BEiT's
@@ -98,19 +84,19 @@ class _Block(nn.Module):
         self.register_buffer("position_bias", position_bias)
         self.heads, self.fused_attn = attention.num_heads, True
         self.norm1, self.norm2 = block.norm1, block.norm2
-        self.qkv = _Dense(attention.qkv, packed, on_queries, qkv_bias)
-        self.proj = _Dense(attention.proj, packed, scales[0])
-        self.fc1 = _Dense(block.mlp.fc1, packed)
-        self.fc2 = _Dense(block.mlp.fc2, packed, scales[1])
+        self.qkv = _folded(attention.qkv, on_queries, qkv_bias)
+        self.proj = _folded(attention.proj, scales[0])
+        self.fc1 = _folded(block.mlp.fc1)
+        self.fc2 = _folded(block.mlp.fc2, scales[1])
 
     def forward(self, x: torch.Tensor, shared_rel_pos_bias: None = None) -> torch.Tensor:
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.class_token_only:
-            x, q = x[:, :1].contiguous(), q[:, :, :1]
+            x, q = x[:, :1], q[:, :, :1]
         bias = None if self.position_bias is None else self.position_bias[:, :, : q.shape[2]]
         if self.fused_attn:
             mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=1)
         else:
             mixed = (q @ k.mT if bias is None else (q @ k.mT).add_(bias)).softmax(-1) @ v
-        x = self.proj(mixed.transpose(1, 2).flatten(2), plus=x)
-        return self.fc2(self.fc1(self.norm2(x), gelu=True), plus=x)
+        x = x + self.proj(mixed.transpose(1, 2).flatten(2))
+        return x + self.fc2(functional.gelu(self.fc1(self.norm2(x))))

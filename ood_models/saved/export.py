@@ -29,7 +29,7 @@ def record(fitting: Fitting) -> dict[str, Any]:
         "tpr": fitting.tpr,
         "normal": fitting.normal,
         "networks": features.networks,
-        "precision": features.runtime.precision,
+        "precision": features.arithmetic,
         "images": features.images.key,
         "state": fitting.artifact("detectors").key,
         "calibration": fitting.artifact("calibrations").key,

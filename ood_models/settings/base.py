@@ -75,7 +75,7 @@ class Settings(Options):
     tpr: float = setting(0.95, "The share of normal images that the threshold must keep.")
     seed: tuple[int, ...] = setting((0,), "Seeds splits and training. Give several for mean ± SD.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "The networks' arithmetic; auto is 16-bit where the hardware has it."
+        "auto", "The networks' arithmetic; auto is int8 or 16-bit where the hardware has it."
     )
     imagenet: str | None = setting(None, "Your copy of ImageNet-1k or ImageNet-30.")
 

@@ -53,7 +53,8 @@ class Job:
         check_job(recipe, len(train), len(train.classes), workers)
         targets = tokenizer and checksum(tokenizer.read(tokens.WEIGHTS))
         data = train.fingerprint, held_out.fingerprint
-        key = make_key(VERSION, recipe, network.identity, data, seed, runtime, workers, targets)
+        where = {"device": runtime.device, "precision": runtime.precision}
+        key = make_key(VERSION, recipe, network.identity, data, seed, where, workers, targets)
         lists = [(s if s.random_access else pack(s, store)).save(store) for s in (train, held_out)]
         return cls(recipe, network, lists[0], lists[1], seed, runtime, workers, tokenizer, key)
 

@@ -11,8 +11,10 @@ import pytest
 from PIL import Image
 
 from ood_models.features import Features
+from ood_models.networks.runtime import choose_runtime
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
+needs_int8 = pytest.mark.skipif(not choose_runtime("cpu").int8, reason="This CPU lacks VNNI.")
 needs_real_data = pytest.mark.skipif(not SHARED.is_dir(), reason="no ../shared/data")
 
 COLOURS = [(220, 40, 40), (40, 220, 40), (40, 40, 220), (220, 220, 40)]

@@ -1,0 +1,156 @@
+"""A transformer's blocks as one OpenVINO graph, for x86 CPUs. Their linear layers may be int8.
+
+No range is calibrated on images, so a feature depends on nothing but its image and the weights.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+# Otherwise importing OpenVINO reports to its maker.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+import openvino  # noqa: E402
+from openvino import opset15 as op  # noqa: E402
+
+Node = Any
+
+# The ranges that 256 levels span, each with a level at zero.
+NORMALISED = -4 * 128 / 127, 4.0  # in standard deviations
+SIGNED, AFTER_GELU = (-128 / 127, 1.0), (-37 / 218, 1.0)  # as shares of a token's largest value
+
+
+class CompiledBlocks(nn.Module):
+    """Takes the place of `streamlined`'s float32 blocks. Each calling thread gets one core."""
+
+    def __init__(self, blocks: Sequence[Any], precision: str, int8: bool) -> None:
+        super().__init__()
+        self._graph = _Graph(blocks[0].proj.in_features, int8).of(blocks)
+        self._type = {"bfloat16": "bf16", "float32": "f32"}[precision]
+        self._cores, self._lock = torch.get_num_threads(), threading.Lock()
+        self._alone: set[int] = set()
+        self._compiled: dict[int, Any] = {}
+        self._idle: dict[int, list[Any]] = {}
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Give this thread every core. PyTorch keeps to one, or its idle threads would spin."""
+        self._alone.add(threading.get_ident())
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self._cores)
+            self._alone.remove(threading.get_ident())
+
+    def forward(self, x: torch.Tensor, shared_rel_pos_bias: None = None) -> torch.Tensor:
+        streams = 1 if threading.get_ident() in self._alone else self._cores
+        with self._lock:
+            if streams not in self._compiled:
+                self._compiled[streams], self._idle[streams] = self._compile(streams, x), []
+            idle = self._idle[streams]
+            request = idle.pop() if idle else self._compiled[streams].create_infer_request()
+        out = request.infer(x.float().contiguous().numpy(), share_inputs=True)[0]
+        idle.append(request)
+        return torch.from_numpy(out).to(x.dtype)
+
+    def _compile(self, streams: int, like: torch.Tensor) -> Any:
+        self._graph.reshape([-1, *like.shape[1:]])
+        settings = {
+            "NUM_STREAMS": streams,
+            "INFERENCE_NUM_THREADS": self._cores,
+            "INFERENCE_PRECISION_HINT": self._type,
+            "ENABLE_CPU_PINNING": False,  # Ray's workers would all pin the first core.
+        }
+        return openvino.Core().compile_model(self._graph, "CPU", settings)
+
+
+def spread(rows: torch.Tensor) -> torch.Tensor:
+    """A rotation that spreads each channel over all, and keeps every row's mean and variance.
+
+    It is a circular convolution with a chirp. Layer normalisation commutes with it.
+    """
+    width = rows.shape[-1]
+    frequencies = torch.arange(width // 2 + 1, dtype=torch.float64)
+    chirp = torch.exp(2j * torch.pi * frequencies**2 / width).to(torch.complex64)
+    return torch.fft.irfft(torch.fft.rfft(rows) * chirp, width)
+
+
+class _Graph:
+    """For int8, tokens are `spread` throughout, so that a few huge channels set no range."""
+
+    def __init__(self, width: int, int8: bool) -> None:
+        self.width, self.int8 = width, int8
+
+    def of(self, blocks: Sequence[Any]) -> Any:
+        x = tokens = op.parameter([-1, -1, self.width], np.float32)
+        rotation = spread(torch.eye(self.width))  # OpenVINO confuses one constant read two ways.
+        if self.int8:
+            x = _product(x, rotation.T)
+        for block in blocks:
+            x = self._block(x, block)
+        if self.int8:
+            x = _product(x, rotation)
+        return openvino.Model([x], [tokens])
+
+    def _block(self, x: Node, block: Any) -> Node:
+        heads, bias = block.heads, block.position_bias
+        joined = self._read(x, block.norm1, block.qkv)
+        joined = op.reshape(joined, [0, 0, 3 * heads, self.width // heads], True)
+        q, k, v = op.split(joined, 2, 3).outputs()
+        if block.class_token_only:
+            x, q = (op.slice(each, [0], [1], [1], [1]) for each in (x, q))
+            bias = None if bias is None else bias[:, :, :1]
+        q, v = (op.transpose(each, [0, 2, 1, 3]) for each in (q, v))
+        scores = op.matmul(q, op.transpose(k, [0, 2, 3, 1]), False, False)
+        if bias is not None:
+            scores = op.add(scores, _constant(bias))
+        mixed = op.transpose(op.matmul(op.softmax(scores, 3), v, False, False), [0, 2, 1, 3])
+        mixed = op.reshape(mixed, [0, 0, self.width], True)
+        x = op.add(x, self._write(mixed, block.proj, SIGNED))
+        hidden = op.gelu(self._read(x, block.norm2, block.fc1), "erf")
+        return op.add(x, self._write(hidden, block.fc2, AFTER_GELU))
+
+    def _read(self, x: Node, norm: nn.LayerNorm, linear: nn.Linear) -> Node:
+        """The norm's scale and shift go into the layer, whose inputs then have variance 1."""
+        weight, bias = linear.weight * norm.weight, linear.bias + linear.weight @ norm.bias
+        x = op.mvn(x, [2], True, norm.eps, "inside_sqrt")
+        if self.int8:
+            return _plus(_rounded_product(x, spread(weight), NORMALISED), bias)
+        return _plus(_product(x, weight), bias)
+
+    def _write(self, x: Node, linear: nn.Linear, span: tuple[float, float]) -> Node:
+        if not self.int8:
+            return _plus(_product(x, linear.weight), linear.bias)
+        # GELU is never below -0.17, which a divisor of at least 1 keeps within its span.
+        sizes, least = (x, 1.0) if span is AFTER_GELU else (op.absolute(x), 1e-6)
+        largest = op.maximum(op.reduce_max(sizes, [2], True), _constant(least))
+        x = op.multiply(x, op.divide(_constant(1.0), largest))
+        product = _rounded_product(x, spread(linear.weight.T).T, span)
+        return _plus(op.multiply(product, largest), spread(linear.bias))
+
+
+def _product(x: Node, weight: torch.Tensor) -> Node:
+    return op.matmul(x, _constant(weight), False, True)
+
+
+def _rounded_product(x: Node, weight: torch.Tensor, span: tuple[float, float]) -> Node:
+    """x·Wᵀ, in the form that OpenVINO runs in int8. Each row of W has a step of its own."""
+    steps = weight.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
+    levels = op.constant((weight / steps).round_().to(torch.int8).contiguous().numpy())
+    rounded = op.fake_quantize(x, *map(_constant, span * 2), 256)
+    return op.matmul(rounded, op.multiply(op.convert(levels, "f32"), _constant(steps)), False, True)
+
+
+def _plus(x: Node, bias: torch.Tensor) -> Node:
+    return op.add(x, _constant(bias[None, None]))
+
+
+def _constant(values: torch.Tensor | float) -> Node:
+    return op.constant(np.asarray(values, np.float32, order="C"))
