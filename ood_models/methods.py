@@ -29,7 +29,7 @@ FEATURE_DETECTORS = (
     "class-mahalanobis",
     "mahalanobis",
 )
-FEWEST_RELATIVE_CLASSES = 6  # With fewer, what parts the classes says little about other images.
+FEWEST_RELATIVE_CLASSES = 3
 BASELINES = (
     *("max-cosine", "max-norm", "max-logit", "msp", "odin", "energy", "react", "ash", "scale"),
     *("grad-norm", "vim", "class-mahalanobis", "knn"),

@@ -47,8 +47,14 @@ class RelativeKNN(RelativeMahalanobis):
 class RelativeLocal(RelativeKNN):
     """Relative Mahalanobis plus the distance from a Gaussian of the fifty nearest images.
 
-    That asks how well they blend into the image, where k-NN asks how near each one is.
+    That asks how well they blend into the image, where k-NN asks how near each one is. What parts
+    a few classes says little about other images, so the first term's weight is (K − 2)/8, up to 1.
     """
+
+    def _fit(self, features: Features) -> State:
+        state = super()._fit(features)
+        weight = np.clip((len(state["labels"]) - 2) / 8, 1e-3, 1)
+        return state | {"spread": state["spread"] / [weight, 1]}
 
     def _from_neighbours(self, features: Features, skip: int) -> np.ndarray:
         bank, queries = self.state["bank"], bank_of(features)

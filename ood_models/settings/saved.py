@@ -22,7 +22,7 @@ class FitSettings(ClassifierSettings):
     overwrite: bool = setting(False, "Replace a detector that is already there.")
     ood: tuple[str, ...] = setting((), "OOD images, only to report how many are caught.")
     detector: str | None = setting(
-        None, "If unset, local-mahalanobis; from six classes up, relative-local."
+        None, "If unset, local-mahalanobis; from three classes up, relative-local."
     )
     arch: str | None = setting(
         None, "With --checkpoint, your classifier: a name or module:factory."

@@ -190,6 +190,14 @@ def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
     np.testing.assert_allclose(found, blended, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize(("classes", "weight"), [(3, 0.125), (6, 0.5), (10, 1), (25, 1)])
+def test_the_relative_distance_weighs_less_with_few_classes(classes, weight):
+    train = features(np.random.default_rng(0).normal(size=(200, 30)), np.arange(200) % classes)
+    relative = make_detector("relative-mahalanobis").fit(train).score(train)
+    divisor = make_detector("relative-local").fit(train).state["spread"][0]
+    assert (relative / divisor).std() == pytest.approx(weight)
+
+
 @given(st.integers(3, 90), st.integers(3, 60), st.floats(0.2, 3), st.integers(0, 99))
 def test_local_mahalanobis_is_a_gaussian_of_the_nearest_rows(n, d, spread, seed):
     random = np.random.default_rng(seed)
