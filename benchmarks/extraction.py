@@ -27,12 +27,12 @@ from ood_models.networks.network import Network
 from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import Runtime, choose_runtime
 from ood_models.networks.streamlined import streamline
+from ood_models.rows import thinned
 
 
 def sample(options: Namespace, downloads: str) -> ImageSet:
     images = open_dataset(locate(options.data, Path(downloads)), "standard").train
-    count = min(len(images), options.images)
-    return images.take(np.arange(count) * len(images) // count)
+    return images.take(thinned(len(images), options.images))
 
 
 def ours(images: ImageSet, network: Network) -> np.ndarray:

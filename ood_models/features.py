@@ -18,10 +18,15 @@ HeadKind = Literal["linear", "cosine"]
 CHUNK_ROWS = 2048
 
 
+def squared(rows: np.ndarray) -> np.ndarray:
+    """Each row's squared length."""
+    return np.einsum("nd,nd->n", rows, rows)
+
+
 def unit(embeddings: np.ndarray) -> np.ndarray:
     """Rows scaled to length 1, in float64. An all-zero row stays zero."""
     rows = embeddings.astype(np.float64)
-    rows /= np.maximum(np.sqrt(np.einsum("nd,nd->n", rows, rows)), 1e-30)[:, None]
+    rows /= np.maximum(np.sqrt(squared(rows)), 1e-30)[:, None]
     return rows
 
 

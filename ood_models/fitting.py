@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+import numpy as np
 import pyarrow as pa
 
 from ood_models import evaluation
@@ -65,6 +66,19 @@ def _load(of: FeatureSet) -> Extracted:
     return read_features(of.load_images(), of.networks, of.runtime, of.images.store)
 
 
+def _of_class(of: FeatureSet, name: str | None) -> tuple[Features, ImageSet]:
+    found = of.load()
+    if name is None:
+        return found.features, found.images
+    chosen = found.images.labels == found.images.classes.index(name)
+    return found.features.take(chosen), found.images.take(chosen)
+
+
+@lru_cache(maxsize=16)
+def _copies(of: FeatureSet, name: str | None) -> np.ndarray:
+    return _of_class(of, name)[0].copies()
+
+
 @dataclass(frozen=True)
 class Fitting:
     """One detector on a feature set, or on its class `normal`.
@@ -93,14 +107,10 @@ class Fitting:
 
     def normal_images(self) -> tuple[Features, ImageSet]:
         """Images with equal features are grouped: they are one picture in two encodings."""
-        extracted = self.features.load()
-        features, images = extracted.features, extracted.images
-        if self.normal is not None:
-            chosen = images.labels == images.classes.index(self.normal)
-            features, images = features.take(chosen), images.take(chosen)
+        features, images = _of_class(self.features, self.normal)
         held_out, noise = (s.load().features if s else None for s in (self.held_out, self.noise))
         if not self.held_out:
-            images = images.grouped(features.copies().astype(str).tolist())
+            images = images.grouped(_copies(self.features, self.normal).astype(str).tolist())
         return replace(features, held_out=held_out, noise=noise), images
 
     def data(self) -> tuple[Features, Split | None]:

@@ -9,7 +9,7 @@ class Arm:
 
     name: str
     recipes: tuple[str, ...]  # one network each; none to take the network as it is
-    detectors: tuple[str, ...]
+    detectors: tuple[str, ...] = ()  # none for `feature_detectors`, which depend on the data
     after: str | None = None  # The stage whose network it takes, if not the last.
 
 
@@ -39,7 +39,7 @@ _TABLE_6 = ("dml", "max-cosine", "max-norm", "max-logit", "msp", "energy", "reac
 METHODS = {
     "mood": Method(
         "Fine-tune a masked-image model, then measure distances between its features.",
-        (Arm("finetune", ("finetune",), FEATURE_DETECTORS),),
+        (Arm("finetune", ("finetune",)),),
     ),
     "dml": Method(
         "One plain classifier, read by DML and by the baselines.",

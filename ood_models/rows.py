@@ -18,7 +18,8 @@ def in_parts(count: int, size: int) -> list[np.ndarray]:
 
 def thinned(count: int, most: int) -> np.ndarray:
     """The numbers of at most `most` evenly spaced rows."""
-    return np.arange(0, count, 1 + count // most)
+    kept = min(count, most)
+    return np.arange(kept) * count // kept
 
 
 def ahead(pool: Executor, work: Callable[[T], R], items: Iterable[T], by: int) -> Iterator[R]:

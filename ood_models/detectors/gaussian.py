@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ood_models.features import Features
+from ood_models.features import Features, squared
 
 # Keeps a direction with no variance at all finite, and still far outside the normal range.
 SMALLEST_VARIANCE = 1e-12
@@ -41,7 +41,7 @@ class Gaussians:
         for chunk in features.chunks():
             centred = rows(chunk) - means[np.searchsorted(labels, chunk.labels)]
             scatter += centred.T @ centred
-            norms.append(np.einsum("nd,nd->n", centred, centred))
+            norms.append(squared(centred))
         return cls(labels, means, scatter / len(features), np.concatenate(norms))
 
     def ledoit_wolf(self) -> float:

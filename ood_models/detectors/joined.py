@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ood_models.detectors.base import State
-from ood_models.detectors.knn import LARGEST_BANK, bank_of, nearest
+from ood_models.detectors.knn import LARGEST_BANK, bank_of, largest_products, nearest
 from ood_models.detectors.local import BLENDED, from_blend
 from ood_models.detectors.mahalanobis import RelativeMahalanobis
 from ood_models.features import Features
@@ -58,5 +58,5 @@ class RelativeLocal(RelativeKNN):
 
     def _from_neighbours(self, features: Features, skip: int) -> np.ndarray:
         bank, queries = self.state["bank"], bank_of(features)
-        near = nearest(queries, bank, min(BLENDED + skip, len(bank)))[1][:, skip:]
+        near = largest_products(queries, bank, min(BLENDED + skip, len(bank)))[1][:, skip:]
         return from_blend(queries, bank, near, lambda variance: variance**3)

@@ -9,7 +9,7 @@ from ood_models.detectors.base import State
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.detectors.knn import LARGEST_BANK, largest_products
 from ood_models.detectors.mahalanobis import Mahalanobis
-from ood_models.features import Features
+from ood_models.features import Features, squared
 from ood_models.rows import in_parts, thinned
 
 BLENDED = 50
@@ -37,7 +37,7 @@ def from_blend(
         gram += ridge[:, None, None] * np.eye(k)
         along = around @ offset[..., None]
         explained = (along * np.linalg.solve(gram, along)).sum(axis=(1, 2))
-        found.append(np.square(offset).sum(axis=1) - explained + ridge / k)
+        found.append(squared(offset) - explained + ridge / k)
     return np.concatenate(found)
 
 
@@ -65,7 +65,7 @@ class LocalMahalanobis(Mahalanobis):
         self.state = super()._fit(features)
         banked = features.take(thinned(len(features), LARGEST_BANK))
         bank = np.vstack([self._whitened(chunk) for chunk in banked.chunks()])
-        return self.state | {"bank": bank, "halves": np.einsum("nd,nd->n", bank, bank) / 2}
+        return self.state | {"bank": bank, "halves": squared(bank) / 2}
 
     def _score(self, features: Features) -> np.ndarray:
         queries, bank = self._whitened(features), self.state["bank"]

@@ -7,7 +7,7 @@ import numpy as np
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.errors import UserError
-from ood_models.features import Features, unit
+from ood_models.features import Features, squared, unit
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Mahalanobis(Detector):
         return centred.astype(np.float32) @ self.state["whitening"]
 
     def _score(self, features: Features) -> np.ndarray:
-        return _squared(self._whitened(features))
+        return squared(self._whitened(features))
 
 
 @dataclass
@@ -67,12 +67,12 @@ class ClassMahalanobis(Mahalanobis):
         centres = self.state["centres"]
         distances = whitened @ centres.T
         distances *= -2
-        distances += _squared(centres)
+        distances += squared(centres)
         return distances
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)
-        return self._to_centres(whitened).min(axis=1) + _squared(whitened)
+        return self._to_centres(whitened).min(axis=1) + squared(whitened)
 
     def nearest_class(self, features: Features) -> np.ndarray:
         nearest = [self._to_centres(self._whitened(c)).argmin(axis=1) for c in features.chunks()]
@@ -99,11 +99,7 @@ class RelativeMahalanobis(ClassMahalanobis):
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)
-        return self._to_centres(whitened).min(axis=1) + _squared(whitened @ self.state["between"])
-
-
-def _squared(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("nd,nd->n", rows, rows)
+        return self._to_centres(whitened).min(axis=1) + squared(whitened @ self.state["between"])
 
 
 def _shares(features: Features) -> np.ndarray:

@@ -9,7 +9,7 @@ from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out, make_split
 from ood_models.detectors import check_needs, make_detector
 from ood_models.errors import UserError, some
-from ood_models.methods import FEATURE_DETECTORS, METHODS, Arm, feature_detectors
+from ood_models.methods import METHODS, Arm, feature_detectors
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import (
@@ -164,8 +164,7 @@ def _arms(
         arms = [Arm(name, (), usual)]
     chosen = []
     for arm in arms:
-        specs = distances if arm.detectors == FEATURE_DETECTORS else arm.detectors
-        specs = settings.detector or specs
+        specs = settings.detector or arm.detectors or distances
         if len(settings.method) > 1:  # Each detector goes to the methods that can feed it.
             pair = len(arm.recipes) > 1
             specs = tuple(s for s in specs if pair or "second" not in make_detector(s).needs)

@@ -19,11 +19,11 @@ from ood_models.plans.choices import chosen_classes
 from ood_models.plans.train import TrainPlan, plan_train
 from ood_models.progress import Progress, silent
 from ood_models.recipes import FIELDS, Recipe
+from ood_models.rows import thinned
 from ood_models.settings import TuneSettings
 
 MOST_TO_FIT, MOST_OOD = 2000, 1000
 DETECTOR_FOR = {
-    "finetune": None,  # It depends on the classes.
     "cross-entropy": "max-logit",
     "mcf": "max-cosine",
     "mnc": "max-norm",
@@ -49,8 +49,8 @@ def plan_tune(
     progress: Progress = silent,
 ) -> TunePlan:
     source = find(settings.dataset)
-    if settings.recipe not in DETECTOR_FOR:
-        raise UserError(f"These recipes can be tuned: {', '.join(DETECTOR_FOR)}.")
+    if settings.recipe not in (tunable := ("finetune", *DETECTOR_FOR)):
+        raise UserError(f"These recipes can be tuned: {', '.join(tunable)}.")
     out = Path(settings.out).expanduser() if settings.out else None
     if out and (out.exists() or not out.parent.is_dir()):
         raise UserError(f"--out must be a new file in a folder that exists, not {out}.")
@@ -69,19 +69,14 @@ def plan_tune(
         ood = noise_like(plan.train, plan.network.preprocessing.size, store)
     else:
         ood = open_images(find(against), TRAIN)
-    usual = DETECTOR_FOR[settings.recipe] or feature_detectors(len(classes))[0]
+    usual = DETECTOR_FOR.get(settings.recipe, feature_detectors(len(classes))[0])
     detector = settings.detector or usual
     needs = check_needs(detector, head=True)
     if "noise" in needs.needs or needs.perturbation:
         raise UserError(f"{detector} needs more than a trial's features. Pick another --detector.")
     trials = _trials(settings, plan.stages[-1].recipe)
-    fit = _spread(plan.train, MOST_TO_FIT)
-    return TunePlan(plan, trials, detector, against, fit, _spread(ood, MOST_OOD))
-
-
-def _spread(images: ImageSet, most: int) -> ImageSet:
-    count = min(most, len(images))
-    return images.take(np.arange(count) * len(images) // count)
+    fit = plan.train.take(thinned(len(plan.train), MOST_TO_FIT))
+    return TunePlan(plan, trials, detector, against, fit, ood.take(thinned(len(ood), MOST_OOD)))
 
 
 def _trials(settings: TuneSettings, usual: Recipe) -> list[dict[str, float]]:
