@@ -31,7 +31,7 @@ class CompiledBlocks(nn.Module):
 
     def __init__(self, blocks: Sequence[Any], precision: str, int8: bool) -> None:
         super().__init__()
-        self._graph = _Graph(blocks[0].proj.in_features, int8).of(blocks)
+        self._graph = _graph(blocks, int8)
         self._type = {"bfloat16": "bf16", "float32": "f32"}[precision]
         self._cores, self._lock = torch.get_num_threads(), threading.Lock()
         self._alone: set[int] = set()
@@ -82,58 +82,58 @@ def spread(rows: torch.Tensor) -> torch.Tensor:
     return torch.fft.irfft(torch.fft.rfft(rows) * chirp, width)
 
 
-class _Graph:
-    """For int8, tokens are `spread` throughout, so that a few huge channels set no range."""
+def _graph(blocks: Sequence[Any], int8: bool) -> Any:
+    """The first and last blocks are never int8: they would make half of its error.
 
-    def __init__(self, width: int, int8: bool) -> None:
-        self.width, self.int8 = width, int8
-
-    def of(self, blocks: Sequence[Any]) -> Any:
-        x = tokens = op.parameter([-1, -1, self.width], np.float32)
-        rotation = spread(torch.eye(self.width))  # OpenVINO confuses one constant read two ways.
-        if self.int8:
+    Between them tokens are `spread`, so that a few huge channels set no range.
+    """
+    width = blocks[0].proj.in_features
+    x = tokens = op.parameter([-1, -1, width], np.float32)
+    rotation = spread(torch.eye(width))  # OpenVINO confuses one constant read two ways.
+    rounded = range(1, len(blocks) - 1 if int8 else 0)
+    for number, block in enumerate(blocks):
+        if number in rounded[:1]:
             x = _product(x, rotation.T)
-        for block in blocks:
-            x = self._block(x, block)
-        if self.int8:
+        x = _block(x, block, number in rounded)
+        if number in rounded[-1:]:
             x = _product(x, rotation)
-        return openvino.Model([x], [tokens])
+    return openvino.Model([x], [tokens])
 
-    def _block(self, x: Node, block: Any) -> Node:
-        heads, bias = block.heads, block.position_bias
-        joined = self._read(x, block.norm1, block.qkv)
-        joined = op.reshape(joined, [0, 0, 3 * heads, self.width // heads], True)
-        q, k, v = op.split(joined, 2, 3).outputs()
-        if block.class_token_only:
-            x, q = (op.slice(each, [0], [1], [1], [1]) for each in (x, q))
-            bias = None if bias is None else bias[:, :, :1]
-        q, v = (op.transpose(each, [0, 2, 1, 3]) for each in (q, v))
-        scores = op.matmul(q, op.transpose(k, [0, 2, 3, 1]), False, False)
-        if bias is not None:
-            scores = op.add(scores, _constant(bias))
-        mixed = op.transpose(op.matmul(op.softmax(scores, 3), v, False, False), [0, 2, 1, 3])
-        mixed = op.reshape(mixed, [0, 0, self.width], True)
-        x = op.add(x, self._write(mixed, block.proj, SIGNED))
-        hidden = op.gelu(self._read(x, block.norm2, block.fc1), "erf")
-        return op.add(x, self._write(hidden, block.fc2, AFTER_GELU))
 
-    def _read(self, x: Node, norm: nn.LayerNorm, linear: nn.Linear) -> Node:
-        """The norm's scale and shift go into the layer, whose inputs then have variance 1."""
-        weight, bias = linear.weight * norm.weight, linear.bias + linear.weight @ norm.bias
-        x = op.mvn(x, [2], True, norm.eps, "inside_sqrt")
-        if self.int8:
-            return _plus(_rounded_product(x, spread(weight), NORMALISED), bias)
-        return _plus(_product(x, weight), bias)
+def _block(x: Node, block: Any, int8: bool) -> Node:
+    width, heads, bias = block.proj.in_features, block.heads, block.position_bias
+    joined = _read(x, block.norm1, block.qkv, int8)
+    q, k, v = op.split(op.reshape(joined, [0, 0, 3 * heads, width // heads], True), 2, 3).outputs()
+    if block.class_token_only:
+        x, q = (op.slice(each, [0], [1], [1], [1]) for each in (x, q))
+        bias = None if bias is None else bias[:, :, :1]
+    q, v = (op.transpose(each, [0, 2, 1, 3]) for each in (q, v))
+    scores = op.matmul(q, op.transpose(k, [0, 2, 3, 1]), False, False)
+    if bias is not None:
+        scores = op.add(scores, _constant(bias))
+    mixed = op.transpose(op.matmul(op.softmax(scores, 3), v, False, False), [0, 2, 1, 3])
+    x = op.add(x, _write(op.reshape(mixed, [0, 0, width], True), block.proj, SIGNED, int8))
+    hidden = op.gelu(_read(x, block.norm2, block.fc1, int8), "erf")
+    return op.add(x, _write(hidden, block.fc2, AFTER_GELU, int8))
 
-    def _write(self, x: Node, linear: nn.Linear, span: tuple[float, float]) -> Node:
-        if not self.int8:
-            return _plus(_product(x, linear.weight), linear.bias)
-        # GELU is never below -0.17, which a divisor of at least 1 keeps within its span.
-        sizes, least = (x, 1.0) if span is AFTER_GELU else (op.absolute(x), 1e-6)
-        largest = op.maximum(op.reduce_max(sizes, [2], True), _constant(least))
-        x = op.multiply(x, op.divide(_constant(1.0), largest))
-        product = _rounded_product(x, spread(linear.weight.T).T, span)
-        return _plus(op.multiply(product, largest), spread(linear.bias))
+
+def _read(x: Node, norm: nn.LayerNorm, linear: nn.Linear, int8: bool) -> Node:
+    """The norm's scale and shift go into the layer, whose inputs then have variance 1."""
+    weight, bias = linear.weight * norm.weight, linear.bias + linear.weight @ norm.bias
+    x = op.mvn(x, [2], True, norm.eps, "inside_sqrt")
+    product = _rounded_product(x, spread(weight), NORMALISED) if int8 else _product(x, weight)
+    return _plus(product, bias)
+
+
+def _write(x: Node, linear: nn.Linear, span: tuple[float, float], int8: bool) -> Node:
+    if not int8:
+        return _plus(_product(x, linear.weight), linear.bias)
+    # GELU is never below -0.17, which a divisor of at least 1 keeps within its span.
+    sizes, least = (x, 1.0) if span is AFTER_GELU else (op.absolute(x), 1e-6)
+    largest = op.maximum(op.reduce_max(sizes, [2], True), _constant(least))
+    x = op.multiply(x, op.divide(_constant(1.0), largest))
+    product = _rounded_product(x, spread(linear.weight.T).T, span)
+    return _plus(op.multiply(product, largest), spread(linear.bias))
 
 
 def _product(x: Node, weight: torch.Tensor) -> Node:

@@ -8,7 +8,7 @@ from ood_models.networks.runtime import Runtime
 from ood_models.networks.streamlined import streamline
 from samples import needs_int8
 
-VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3}
+VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 4, "num_heads": 3}
 MODELS = [
     ("vit_small_patch14_dinov2", VIT, True),
     ("vit_small_patch14_reg4_dinov2", VIT, True),
