@@ -35,10 +35,10 @@ def sample(options: Namespace, downloads: str) -> ImageSet:
     return images.take(thinned(len(images), options.images))
 
 
-def ours(images: ImageSet, network: Network) -> np.ndarray:
+def ours(images: ImageSet, network: Network, runtime: Runtime) -> np.ndarray:
     with tempfile.TemporaryDirectory() as store:
-        extract([images], network, choose_runtime(), store)
-        return read_features(images, [network], choose_runtime(), store).features.embeddings
+        extract([images], network, runtime, store)
+        return read_features(images, [network], runtime, store).features.embeddings
 
 
 class Decoded(Dataset):
@@ -117,7 +117,11 @@ def run(options: Namespace) -> None:
     with tempfile.TemporaryDirectory() as downloads:
         images = sample(options, downloads)
         network = resolve_network(options.backbone)
-        contenders = {"mood": partial(ours, images, network)}
+        auto = choose_runtime()
+        contenders = {
+            f"mood, {runtime.arithmetic(network)}": partial(ours, images, network, runtime)
+            for runtime in (auto, choose_runtime(precision=auto.precision))
+        }
         for name, autocast in {"bfloat16 autocast": True, "float32": False}.items():
             batch = best_batch(network, autocast)
             loop = partial(timm_loop, images, network, batch, autocast)

@@ -47,6 +47,7 @@ def run(options: Namespace) -> None:
         "sweep",
         options.data,
         "--preset=fast",
+        f"--backbone={options.backbone}",
         "--train-per-class",
         each,
         "--test-per-class",
@@ -61,7 +62,10 @@ def run(options: Namespace) -> None:
         "the empty flow": partial(command, sys.executable, "-m", __name__, classes, **own),
     }
     race(contenders, 1)  # Fills the cache, and creates the databases.
-    show(f"A repeated sweep of {classes} classes", race(contenders, options.rounds))
+    show(
+        f"A repeated sweep: {classes} classes, {each} + {each} images each",
+        race(contenders, options.rounds),
+    )
 
 
 if __name__ == "__main__":

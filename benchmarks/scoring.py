@@ -73,7 +73,7 @@ def run(options: Namespace) -> None:
             Path(scratch, "one.png"),
             resolve_network(options.backbone),
         )
-        images = sample(options, scratch).take(np.arange(30))
+        images = sample(options, scratch)
         OODDetector(backbone=options.backbone).fit(images).save(saved)
         one.write_bytes(next(images.encoded()))
 
@@ -87,7 +87,8 @@ def run(options: Namespace) -> None:
                 command, sys.executable, "-c", load, HF_HUB_OFFLINE="1"
             ),
         }
-        show("One image from a cold start", race(contenders, options.rounds))
+        title = f"One image from a cold start, with a detector of {len(images):,}"
+        show(title, race(contenders, options.rounds))
 
         folder = photographs(Path(scratch, "photographs"))
         contenders = {

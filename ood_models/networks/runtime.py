@@ -9,8 +9,12 @@ import torch
 from ood_models.errors import UserError
 from ood_models.networks.network import Network
 
-# Those whose AUROC int8 is known to keep.
-INT8_ARCHITECTURES = ("vit_small_patch14_dinov2", "vit_base_patch14_dinov2")
+# Where int8 is known to keep the AUROC: the released DINOv2-S and DINOv2-B, from this size up.
+INT8_SMALLEST_SIZE = 112
+INT8_FINGERPRINTS = (
+    "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
+    "55cbb5d887b336d430e649c277b85a1429e724871f9d02ac16203235886d8c7b",
+)
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,9 @@ class Runtime:
     int8: bool = False  # whether linear layers may be, in extraction; `reading` settles it
 
     def reading(self, network: Network) -> Self:
-        suits = network.architecture.partition(".")[0] in INT8_ARCHITECTURES
-        return replace(self, int8=self.int8 and suits and not network.perturbation)
+        suits = network.fingerprint in INT8_FINGERPRINTS and not network.perturbation
+        large = network.preprocessing.size >= INT8_SMALLEST_SIZE
+        return replace(self, int8=self.int8 and suits and large)
 
     def arithmetic(self, network: Network) -> str:
         """The name under which that network's features are cached and its detectors saved."""

@@ -51,21 +51,26 @@ def test_features_are_near_the_exact_ones_and_ignore_their_batch(network):
     assert 0.98 < cosines.min() < 0.9999
 
 
-def test_only_auto_takes_int8_and_only_where_it_was_validated(network, backbone, store):
+def test_only_auto_takes_int8_and_only_where_it_was_validated(network, store):
     auto = choose_runtime("cpu")
     exact = choose_runtime("cpu", auto.precision)
     assert (auto.arithmetic(network), exact.arithmetic(network)) == ("int8", auto.precision)
     assert feature_cache(store, network, auto) != feature_cache(store, network, exact)
-    for other in resolve_network(str(backbone)), replace(network, perturbation=(0.001, 1000)):
+    for other in (
+        replace(network, fingerprint="fine-tuned"),
+        replace(network, perturbation=(0.001, 1000)),
+        resolve_network(DEFAULT_BACKBONE, image_size=56),
+    ):
         assert feature_cache(store, other, auto) == feature_cache(store, other, exact)
 
 
 def test_a_saved_detector_keeps_int8(tmp_path, store):
     normal = flat_folder(tmp_path / "normal", 0, 30)
-    detector = OODDetector(image_size=56, device="cpu").fit(normal)
+    detector = OODDetector(image_size=112, device="cpu").fit(normal)
     detector.save(tmp_path / "detector")
     assert Bundle.load(tmp_path / "detector").precision == "int8"
-    found = OODDetector.load(tmp_path / "detector").score(IMAGES[:6])
+    OODDetector.load(tmp_path / "detector").save(tmp_path / "again")
+    found = OODDetector.load(tmp_path / "again").score(IMAGES[:6])
     np.testing.assert_array_equal(found, detector.score(IMAGES[:6]))
 
 
