@@ -37,7 +37,9 @@ def provenance(
         "backbone": network.name,
         "image_size": network.preprocessing.size,
         "crop": network.preprocessing.crop,
-        **asdict(runtime),
+        "device": runtime.device,
+        "precision": runtime.precision,
+        "frozen_precision": runtime.arithmetic(network),  # of the backbone, before any training
         **facts,
         "weights_fingerprint": network.fingerprint,
         "version.python": platform.python_version(),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from typing import Self
 
 import torch
@@ -39,7 +40,7 @@ class Runtime:
     @property
     def compiles(self) -> bool:
         quick = (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
-        return quick or self.int8
+        return self.int8 or (quick and _has_openvino())
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
@@ -94,7 +95,7 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         raise UserError(f"PyTorch finds no {device} device here. Leave out --device.")
     if precision not in ("auto", "int8"):
         return Runtime(device, precision)
-    int8 = device == "cpu" and _cpu_has("avx512_vnni", "avx_vnni")
+    int8 = device == "cpu" and _cpu_has("avx512_vnni", "avx_vnni") and _has_openvino()
     return Runtime(device, _fastest_precision(device), int8)
 
 
@@ -104,6 +105,11 @@ def _fastest_precision(device: str) -> str:
     if device == "mps":
         return "float16"
     return "bfloat16" if _cpu_has_bfloat16() else "float32"
+
+
+def _has_openvino() -> bool:
+    """`ood_models` also runs where only PyTorch and the scientific packages are installed."""
+    return find_spec("openvino") is not None
 
 
 def _cpu_has_bfloat16() -> bool:

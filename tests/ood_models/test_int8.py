@@ -74,6 +74,16 @@ def test_a_saved_detector_keeps_int8(tmp_path, store):
     np.testing.assert_array_equal(found, detector.score(IMAGES[:6]))
 
 
+def test_pytorch_alone_extracts_where_openvino_is_missing(network, monkeypatch):
+    rounded = list(Encoder(network, choose_runtime("cpu")).embed(IMAGES[:2]))
+    for name in ("openvino", "ood_models.networks.compiled"):
+        monkeypatch.setitem(sys.modules, name, None)
+    runtime = choose_runtime("cpu", "int8")
+    assert runtime.arithmetic(network) != "int8"
+    found = list(Encoder(network, runtime).embed(IMAGES[:2]))
+    assert (unit(np.array(found)) * unit(np.array(rounded))).sum(axis=1).min() > 0.98
+
+
 def test_openvinos_telemetry_is_never_loaded(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('loaded')")
     stand_in = os.environ | {"PYTHONPATH": str(tmp_path)}
