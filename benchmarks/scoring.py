@@ -46,7 +46,7 @@ def score(detector: Path, images: Path) -> None:
 
 
 def requests(url: str, image: bytes) -> None:
-    with httpx.Client(trust_env=False, verify=False) as client:
+    with httpx.Client(trust_env=False, verify=False, timeout=120) as client:
         for _ in range(REQUESTS):
             client.post(
                 url, json={"inputs": {"image": [b64encode(image).decode()]}}

@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from base64 import b64encode
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ REQUIREMENTS = (
     "pyarrow",
     "safetensors",
     "scipy",
+    "threadpoolctl",
     "timm",
     "torch",
     "torchvision",
@@ -43,6 +45,9 @@ def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
         ParamSchema([ParamSpec("tpr", "double", bundle.tpr)]),
     )
     grey = b64encode(png(np.full((8, 8, 3), 128, np.uint8))).decode()  # None of the user's images.
+    requirements = [f"{n}=={version(n).partition('+')[0]}" for n in REQUIREMENTS]
+    if find_spec("openvino"):
+        requirements.append(f"openvino=={version('openvino')}; platform_machine == 'x86_64'")
     with tempfile.TemporaryDirectory() as scratch:
         pyfunc.save_model(
             saved := str(Path(scratch, "model")),
@@ -51,7 +56,7 @@ def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
             artifacts={"detector": str(folder)},
             signature=signature,
             input_example=pd.DataFrame({"image": [grey]}),
-            pip_requirements=[f"{n}=={version(n).partition('+')[0]}" for n in REQUIREMENTS],
+            pip_requirements=requirements,
         )
         mlflow = client()
         model = mlflow.create_logged_model(run.experiment_id, "model", run.run_id)

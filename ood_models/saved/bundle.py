@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from ood_models.calibration import Calibration
 from ood_models.data.imageset import Encoded
@@ -26,7 +27,8 @@ from ood_models.store import MANIFEST, Artifact, json_bytes, make_key
 
 ABOUT, NORMAL = "detector.json", "normal.json"
 PARTS = (ABOUT, NORMAL, MANIFEST, "state", "calibration", "network-0", "network-1", "code")
-ROWS_AT_ONCE = 64
+ROWS_AT_ONCE, FEW = 64, 8
+_thread_pools = cache(ThreadpoolController)
 
 Row = dict[str, Any]
 Place = tuple[str, int]
@@ -84,7 +86,9 @@ class Bundle:
             for rows, (_, head) in zip(zip(*embedded, strict=True), self._loaded, strict=True)
         )
         features = replace(first, second=second[0] if second else None)
-        scores = self.detector.score(features)
+        # Once woken, NumPy's threads spin on the cores that the next few images need.
+        with _thread_pools().limit(limits=1 if len(first) < FEW else None, user_api="blas"):
+            scores = self.detector.score(features)
         columns = {
             "score": scores,
             "p_value": self.calibration.p_values(scores),
