@@ -38,9 +38,14 @@ class Runtime:
         return getattr(torch, self.precision)
 
     @property
+    def rounds(self) -> bool:
+        """A cluster's nodes may differ, and int8's sums overflow on a CPU without VNNI."""
+        return self.int8 and _cpu_runs_int8()
+
+    @property
     def compiles(self) -> bool:
         quick = (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
-        return self.int8 or (quick and _has_openvino())
+        return self.rounds or (quick and _has_openvino())
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
@@ -95,8 +100,7 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         raise UserError(f"PyTorch finds no {device} device here. Leave out --device.")
     if precision not in ("auto", "int8"):
         return Runtime(device, precision)
-    int8 = device == "cpu" and _cpu_has("avx512_vnni", "avx_vnni") and _has_openvino()
-    return Runtime(device, _fastest_precision(device), int8)
+    return Runtime(device, _fastest_precision(device), device == "cpu" and _cpu_runs_int8())
 
 
 def _fastest_precision(device: str) -> str:
@@ -110,6 +114,10 @@ def _fastest_precision(device: str) -> str:
 def _has_openvino() -> bool:
     """`ood_models` also runs where only PyTorch and the scientific packages are installed."""
     return find_spec("openvino") is not None
+
+
+def _cpu_runs_int8() -> bool:
+    return _cpu_has("avx512_vnni", "avx_vnni") and _has_openvino()
 
 
 def _cpu_has_bfloat16() -> bool:

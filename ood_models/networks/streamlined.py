@@ -21,7 +21,7 @@ def streamline(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Modu
         if runtime.compiles and not gradients:
             from ood_models.networks.compiled import CompiledBlocks  # Installed only on x86.
 
-            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.int8)]
+            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.rounds)]
         model.blocks = nn.Sequential(*blocks)
     if runtime.device == "cpu" and runtime.precision != "float32":
         unfuse_attention(model.to(runtime.dtype))

@@ -75,12 +75,12 @@ def test_a_saved_detector_keeps_int8(tmp_path, store):
 
 
 def test_pytorch_alone_extracts_where_openvino_is_missing(network, monkeypatch):
-    rounded = list(Encoder(network, choose_runtime("cpu")).embed(IMAGES[:2]))
+    elsewhere = choose_runtime("cpu")
+    rounded = list(Encoder(network, elsewhere).embed(IMAGES[:2]))
     for name in ("openvino", "ood_models.networks.compiled"):
         monkeypatch.setitem(sys.modules, name, None)
-    runtime = choose_runtime("cpu", "int8")
-    assert runtime.arithmetic(network) != "int8"
-    found = list(Encoder(network, runtime).embed(IMAGES[:2]))
+    assert choose_runtime("cpu", "int8").arithmetic(network) != "int8"
+    found = list(Encoder(network, elsewhere).embed(IMAGES[:2]))
     assert (unit(np.array(found)) * unit(np.array(rounded))).sum(axis=1).min() > 0.98
 
 
