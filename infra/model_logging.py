@@ -4,7 +4,6 @@ import shlex
 import tempfile
 from base64 import b64encode
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import ood_models
 from mood.infra import workspace
 from mood.infra.tracking import Run, client, tracking_uri
 from ood_models.data.decode import png
+from ood_models.networks.runtime import has_openvino
 from ood_models.saved.bundle import Bundle
 
 REQUIREMENTS = (
@@ -46,7 +46,7 @@ def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
     )
     grey = b64encode(png(np.full((8, 8, 3), 128, np.uint8))).decode()  # None of the user's images.
     requirements = [f"{n}=={version(n).partition('+')[0]}" for n in REQUIREMENTS]
-    if find_spec("openvino"):
+    if has_openvino():
         requirements.append(f"openvino=={version('openvino')}; platform_machine == 'x86_64'")
     with tempfile.TemporaryDirectory() as scratch:
         pyfunc.save_model(

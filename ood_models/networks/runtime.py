@@ -45,7 +45,7 @@ class Runtime:
     @property
     def compiles(self) -> bool:
         quick = (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
-        return self.rounds or (quick and _has_openvino())
+        return self.rounds or (quick and has_openvino())
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
@@ -111,13 +111,13 @@ def _fastest_precision(device: str) -> str:
     return "bfloat16" if _cpu_has_bfloat16() else "float32"
 
 
-def _has_openvino() -> bool:
+def has_openvino() -> bool:
     """`ood_models` also runs where only PyTorch and the scientific packages are installed."""
     return find_spec("openvino") is not None
 
 
 def _cpu_runs_int8() -> bool:
-    return _cpu_has("avx512_vnni", "avx_vnni") and _has_openvino()
+    return _cpu_has("avx512_vnni", "avx_vnni") and has_openvino()
 
 
 def _cpu_has_bfloat16() -> bool:
