@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError
 from ood_models.settings import Options, flag
 
 S = TypeVar("S", bound=Options)
@@ -40,14 +40,11 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> S:
 
     given = {name: value for name, value in given.items() if value is not None}
     chosen = (read_config(given.pop("config")) if "config" in given else {}) | given
-    values = kind.defaults(chosen) | chosen
+    values = kind.completed(chosen)
     known = {parameter.name: parameter for parameter in parameters(kind)}
-    del known["config"]
     for name, value in values.items():
-        if name not in known:
-            raise unknown("setting", name, known)
         repeats, is_text = known[name].repeats, known[name].type in (str, str | None)
-        items = value if repeats and isinstance(value, list | tuple) else [value]
+        items = value if repeats else [value]
         # JSON and TOML turn a class named 3 into a number, and Python callers pass paths.
         items = [str(v) if is_text and isinstance(v, int | Path) else v for v in items]
         if known[name].type is not float:  # A mean's channels may be equal.

@@ -45,9 +45,13 @@ class Options:
 
     @classmethod
     def of(cls, **given: Any) -> Self:
-        """For Python callers, who may give a path, or one value where several are allowed."""
+        return cls(**cls.completed(given))
+
+    @classmethod
+    def completed(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """With the preset's values. A caller may give a path, or one value in place of several."""
         types = {each.name: each.type for each in fields(cls)}
-        values = cls.defaults(given) | given
+        values = {**cls.defaults(given), **given}
         for name, value in values.items():
             if name not in types:
                 raise unknown("setting", name, types)
@@ -55,7 +59,7 @@ class Options:
                 values[name] = tuple(value) if isinstance(value, list | tuple) else (value,)
             elif isinstance(value, PathLike):
                 values[name] = str(value)
-        return cls(**values)
+        return values
 
 
 @dataclass(frozen=True, kw_only=True)
