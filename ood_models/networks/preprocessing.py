@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 
 import numpy as np
@@ -13,6 +14,7 @@ from ood_models.data.decode import UnreadableImage, decode
 from ood_models.data.imageset import Encoded
 
 CIFAR_SIZED = 64
+DCT_SMALLEST = 32  # Smaller images are mostly edges, beside which cosines ring.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,9 @@ class Preprocessing:
 
     With `crop`, the papers' way: the short side goes to 256/224 of `size`, or just to `size` for
     a CIFAR-sized network, then a centre crop.
+
+    The interpolation `dct` enlarges CIFAR-sized images by their cosine series, which leaves no
+    trace of the pixel grid. It is bicubic for all others.
     """
 
     size: int
@@ -64,7 +69,12 @@ class Preprocessing:
         return torch.cat([self.scale(run, side) for run in runs])
 
     def scale(self, images: torch.Tensor, side: int) -> torch.Tensor:
-        return transforms.resize(images, [side, side], InterpolationMode(self.interpolation))
+        shortest, longest = sorted(images.shape[-2:])
+        small = shortest >= DCT_SMALLEST and longest <= min(CIFAR_SIZED, side - 1)
+        if self.interpolation == "dct" and small:
+            return _enlarge(images, side)
+        mode = InterpolationMode(self.interpolation.replace("dct", "bicubic"))
+        return transforms.resize(images, [side, side], mode)
 
     def centre(self, batch: torch.Tensor) -> torch.Tensor:
         return transforms.center_crop(batch, [self.size])
@@ -76,3 +86,20 @@ class Preprocessing:
             for each in (self.mean, self.std)
         )
         return (batch / 255).sub_(mean).div_(std)
+
+
+def _enlarge(images: torch.Tensor, side: int) -> torch.Tensor:
+    # In float32, the batch's size could decide which way a pixel is rounded.
+    pixels = images.float() if images.is_mps else images.double()
+    down, across = (_cosine_series(each, side).to(pixels) for each in images.shape[-2:])
+    return (down @ pixels @ across.T).round_().clamp_(0, 255).byte()
+
+
+@cache
+def _cosine_series(known: int, wanted: int) -> torch.Tensor:
+    """(wanted, known): from pixels to the sum of cosines through them, at the new centres."""
+    at_known, at_wanted = (
+        np.cos(np.pi * np.outer((np.arange(count) + 0.5) / count, np.arange(known)))
+        for count in (known, wanted)
+    )
+    return torch.from_numpy(at_wanted @ np.linalg.inv(at_known))

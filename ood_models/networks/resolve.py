@@ -16,6 +16,7 @@ from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.weights import WEIGHTS, fingerprint, hub_file, read_weights
 from ood_models.progress import Progress, silent
+from ood_models.settings import DEFAULT_BACKBONE
 from ood_models.store import Artifact, make_key
 
 # DINOv2 was released at 518 px, but trained mostly at 224, which costs a seventh.
@@ -51,6 +52,8 @@ def resolve_network(
 
     preprocessing, args = _input(architecture, config, args, image_size, crop)
     _check_size(architecture, preprocessing.size, config["input_size"][-1], args)
+    if (name, preprocessing.size) == (DEFAULT_BACKBONE, DINOV2_SIZE) and not (checkpoint or crop):
+        preprocessing = replace(preprocessing, interpolation="dct")  # Only here is it a clear gain.
     # A tag such as "in1k_ft_in22k" with a classifier means that the labels were used.
     labelled = re.search(r"in\d+k", config.get("tag") or "") and config.get("num_classes")
     if weights is None:

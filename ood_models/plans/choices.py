@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -50,10 +51,17 @@ def starting_network(
     if arch and settings.checkpoint:
         raise UserError("To start training from a checkpoint, name its model with --backbone.")
     if arch:
-        return random_network(describe(arch, settings.image_size, settings.crop), seed, store)
-    return resolve_network(
-        settings.backbone, settings.checkpoint, settings.image_size, settings.crop, progress
-    )
+        network = random_network(describe(arch, settings.image_size, settings.crop), seed, store)
+    else:
+        network = resolve_network(
+            settings.backbone, settings.checkpoint, settings.image_size, settings.crop, progress
+        )
+    return replace(network, preprocessing=_as_asked(network.preprocessing, settings))
+
+
+def _as_asked(usual: Preprocessing, settings: Settings) -> Preprocessing:
+    asked = settings.interpolation
+    return usual if asked == "auto" else replace(usual, interpolation=asked)
 
 
 def own_classifier(
@@ -87,5 +95,5 @@ def own_classifier(
         raise UserError(f"--class-order lacks these classes of the data: {some(absent)}.")
     size = settings.image_size
     crop = settings.crop or size <= CIFAR_SIZED
-    preprocessing = Preprocessing(size, settings.mean, settings.std, settings.interpolation, crop)
+    preprocessing = _as_asked(Preprocessing(size, settings.mean, settings.std, crop=crop), settings)
     return import_classifier(arch, settings.checkpoint, preprocessing, order, store)

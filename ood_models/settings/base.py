@@ -74,6 +74,9 @@ class Settings(Options):
     checkpoint: str | None = setting(None, "A file of weights to load into the backbone.")
     image_size: int | None = setting(None, "Input side in pixels; the backbone's own if unset.")
     crop: bool = setting(False, "Centre-crop as the paper does, instead of using the whole image.")
+    interpolation: Literal["auto", "bicubic", "bilinear", "dct"] = setting(
+        "auto", "How images are resized; auto suits the backbone, and is bicubic for a classifier."
+    )
     train_per_class: int | None = setting(None, "Use only each class's first N training images.")
     test_per_class: int | None = setting(None, "Use only each class's first N test images.")
     tpr: float = setting(0.95, "The share of normal images that the threshold must keep.")
@@ -106,9 +109,6 @@ class ClassifierSettings(Settings):
 
     mean: tuple[float, ...] = setting((), "Your classifier's input mean, for pixels from 0 to 1.")
     std: tuple[float, ...] = setting((), "Your classifier's input deviation.")
-    interpolation: Literal["bicubic", "bilinear"] = setting(
-        "bicubic", "How your classifier's images are resized."
-    )
     class_order: tuple[str, ...] = setting(
         (), "Your classifier's classes in logit order; or `sorted`; or `dataset`, as in its files."
     )

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.fft
 import timm
 import torch
 from PIL import Image
@@ -14,7 +15,9 @@ from ood_models.networks.encoder import Encoder
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import Runtime, choose_runtime
-from ood_models.settings import DEFAULT_BACKBONE
+from ood_models.plans.choices import starting_network
+from ood_models.progress import silent
+from ood_models.settings import DEFAULT_BACKBONE, SweepSettings
 from samples import picture
 
 EXACT = Runtime("cpu", "float32")
@@ -34,6 +37,37 @@ def test_batched_resizing_is_pillows(crop):
     steps = Preprocessing(224, (0,), (1,), crop=crop)
     batch = steps.centre(steps.squares(map(np.array, images), steps.scaled_side))
     assert np.abs(batch.permute(0, 2, 3, 1).numpy().astype(int) - expected).max() <= 2
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (33, 64), (64, 40)])
+def test_a_small_image_is_enlarged_by_its_cosine_series(shape):
+    image = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    spectrum = scipy.fft.dctn(image.astype(float), axes=(0, 1), norm="forward")
+    expected = scipy.fft.idctn(spectrum, s=(224, 224), axes=(0, 1), norm="forward")
+    (found,) = Preprocessing(224, (0,), (1,), "dct").squares([image], 224)
+    np.testing.assert_array_equal(found.permute(1, 2, 0), expected.round().clip(0, 255))
+
+
+@pytest.mark.parametrize(("shape", "side"), [((28, 28), 224), ((32, 65), 224), ((64, 64), 56)])
+def test_dct_is_bicubic_for_all_other_images(shape, side):
+    images = [np.array(smooth(*shape))]
+    dct, bicubic = (Preprocessing(side, (0,), (1,), each) for each in ("dct", "bicubic"))
+    assert torch.equal(dct.squares(images, side), bicubic.squares(images, side))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, "dct"),
+        ({"interpolation": "bicubic"}, "bicubic"),
+        ({"preset": "fast"}, "bicubic"),
+        ({"preset": "fast", "interpolation": "dct"}, "dct"),
+        ({"crop": True}, "bicubic"),
+    ],
+)
+def test_only_the_default_backbone_enlarges_by_dct_unless_asked(given, expected):
+    network = starting_network(SweepSettings.of(**given), None, 0, "", silent)
+    assert network.preprocessing.interpolation == expected
 
 
 @pytest.mark.parametrize(
