@@ -193,8 +193,9 @@ def _show(
 
 
 def _drawn(table: Table) -> RichTable:
+    title = printable(table.title)
     drawn = RichTable(
-        title=printable(table.title), title_justify="left", box=box.SIMPLE, pad_edge=False
+        title=title, title_justify="left", min_width=len(title), box=box.SIMPLE, pad_edge=False
     )
     for column, heading in enumerate(map(printable, table.header)):
         drawn.add_column(

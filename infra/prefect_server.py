@@ -15,6 +15,11 @@ from mood.infra.terminal import progress
 from ood_models.errors import UserError
 
 API_URL = "PREFECT_API_URL"
+IF_NAMED = f"Start it, or unset {API_URL} to use an embedded one."
+IF_ANNOUNCED = (
+    "`mood up` is using this workspace, perhaps on another machine or in a container. Run the "
+    "command there, or give this one a MOOD_HOME of its own."
+)
 
 
 def local_settings() -> dict[str, str]:
@@ -76,13 +81,14 @@ def prefect_api(meanwhile: Callable[[], object] = tuple) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        url = os.environ.get(API_URL) or announced_url()
+        named = os.environ.get(API_URL)
+        url = named or announced_url()
         embedded = url is None
         if url is None:
             port = free_port()
             stack.enter_context(server(port, False, meanwhile))
             url = f"http://{LOOPBACK}:{port}/api"
-        if not os.environ.get(API_URL):
+        if not named:
             os.environ[API_URL] = url
             stack.callback(os.environ.pop, API_URL)
             _bypass_proxy()
@@ -92,7 +98,7 @@ def prefect_api(meanwhile: Callable[[], object] = tuple) -> Iterator[None]:
         if embedded:
             stack.callback(_flush, url, _now())
         else:
-            _require_answer(url)
+            _require_answer(url, IF_NAMED if named else IF_ANNOUNCED)
         yield
 
 
@@ -103,14 +109,14 @@ def _bypass_proxy() -> None:
             os.environ[name] = f"{hosts},{LOOPBACK}".lstrip(",")
 
 
-def _require_answer(url: str) -> None:
+def _require_answer(url: str, fix: str) -> None:
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise UserError(
                 f"No Prefect server answers at {workspace.public(url)} ({type(error).__name__}). "
-                f"Start it, or unset {API_URL} to use an embedded one."
+                + fix
             )
 
 

@@ -103,8 +103,15 @@ def _replying(place: Artifact) -> Iterator[None]:
         calls.send(place / "reply", {"mistake": str(getattr(error, "cause", error))})
     except Exception as error:
         traceback.print_exc()
-        last_line = str(error).strip().rpartition("\n")[2]
-        calls.send(place / "reply", {"failure": f"On Ray, {type(error).__name__}: {last_line}"})
+        calls.send(place / "reply", {"failure": describe(error)})
+
+
+def describe(error: Exception) -> str:
+    # Ray's and PyTorch's errors have the same name, and Ray Train passes them on as text.
+    if "OutOfMemoryError" in "".join(traceback.format_exception_only(error)):
+        return "A Ray worker ran out of memory. In training, a higher --accumulate needs less."
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"On Ray, {type(error).__name__}: {last_line}"
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def provenance(
         "backbone": network.name,
         "image_size": network.preprocessing.size,
         "crop": network.preprocessing.crop,
+        "interpolation": network.preprocessing.interpolation,
         "device": runtime.device,
         "precision": runtime.precision,
         "frozen_precision": runtime.arithmetic(network),  # of the backbone, before any training

@@ -12,7 +12,7 @@ def summarise(name: str, dataset: str, job: Job) -> Summary:
     last = history["points"][-1]
     flag = "--tokenizer" if job.recipe.loss == "vae" else "--backbone"
     return {
-        "headline": f"Trained {name} on {dataset} for {last['step']:,} steps. Use it with {flag}.",
+        "headline": f"Trained {name} on {dataset} to step {last['step']:,}. Use it with {flag}.",
         "output": job.result.location(),
         "metrics": {key: value for key, value in last.items() if key not in ("step", "lr")},
         "unreadable": history["unreadable"],

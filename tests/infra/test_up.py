@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import running
+from mood.infra import prefect_server
 from samples import class_folders
 
 pytestmark = pytest.mark.services
@@ -103,3 +104,12 @@ def test_a_second_up_and_a_taken_port_are_refused(up, tmp_path):
     done = running.mood(tmp_path, "up", "--prefect-port", up.prefect.rpartition(":")[2])
     assert done.returncode == 2
     assert "Pick another with --prefect-port" in done.stderr
+
+
+def test_a_server_out_of_reach_is_blamed_on_whatever_named_it(tmp_path, monkeypatch, backbone):
+    url = f"http://127.0.0.1:{running.unused_port()}/api"
+    words = tmp_path, "sweep", "digits", "--backbone", backbone
+    assert "unset PREFECT_API_URL" in running.mood(*words, PREFECT_API_URL=url).stderr
+    monkeypatch.setenv("MOOD_HOME", str(tmp_path))
+    with prefect_server.announced(url):
+        assert "`mood up` is using this workspace" in running.mood(*words).stderr
