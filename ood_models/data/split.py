@@ -86,7 +86,7 @@ def hold_out(
     if len(unseen) < needed or len(distinct) < needed + FEWEST_TO_TRAIN:
         raise UserError(
             f"Calibrating at --tpr {tpr:g} takes {needed} images that the network is never trained "
-            f"on, besides those that it is. There are {len(distinct)} distinct images, "
+            f"on, and {FEWEST_TO_TRAIN} more. There are {len(distinct)} distinct images, "
             f"{len(unseen)} of them new to it. Add images or lower --tpr."
         )
     count = min(max(len(distinct) // FOLDS, needed), len(unseen))

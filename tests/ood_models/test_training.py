@@ -164,5 +164,5 @@ def test_held_out_images_are_stratified_distinct_and_unseen(images):
     assert sorted(held_out.counts().values()) == [6, 6, 7]
     for_another_seed = hold_out(images, 5, 0.95, set(kept.digests))[1]
     assert set(for_another_seed.digests) == set(held_out.digests)
-    with pytest.raises(UserError, match="0 of them new"):
+    with pytest.raises(UserError, match=r"19 images .* and 8 more.* 0 of them new"):
         hold_out(images, 0, 0.95, set(images.digests))
