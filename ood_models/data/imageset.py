@@ -49,6 +49,7 @@ class ImageSet:
     store: str | None = None  # If set, `files` are the keys of packs in this store.
     sizes: np.ndarray | None = None  # In a pack, each image's bytes; negative for an error's text.
     known_groups: np.ndarray | None = None
+    notes: tuple[str, ...] = ()  # Sentences for the user on what was left out. Never saved.
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -25,6 +25,7 @@ def pack(images: ImageSet, store: str) -> ImageSet:
         labels=images.labels,
         classes=images.classes,
         known_groups=images.known_groups,
+        notes=images.notes,
     )
 
 
