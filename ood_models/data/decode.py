@@ -1,11 +1,18 @@
 """The one decoder: encoded bytes of any supported kind to upright 8-bit RGB."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+# Formats that we cannot decode are here too, so that they are reported instead of passed over.
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dcm", ".dng", ".cr2", ".nef"),
+    *(".dicom", ".ima"),
+}
 MAX_PIXELS = 120_000_000
 
 
@@ -13,7 +20,31 @@ class UnreadableImage(ValueError):
     """The message is the reason, fit to show beside the image's name."""
 
 
-def decode(data: bytes, needed_side: int | None = None) -> np.ndarray:
+def is_image(path: Path) -> bool:
+    """Whether the file starts as an image does, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            if file.read(132)[128:] == b"DICM":
+                return True
+        Image.open(path, formats=(*FORMATS, "AVIF")).close()
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def read_file(path: str | Path) -> bytes | UnreadableImage:
+    """A file's bytes, or why it cannot be read."""
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        return UnreadableImage(f"cannot be opened: {error.strerror}")
+
+
+def decode(
+    data: bytes, needed_side: int | None = None, pixel_range: tuple[float, float] | None = None
+) -> np.ndarray:
     """Decode to a (height, width, 3) uint8 array. Transparency is laid over white.
 
     With `needed_side`, a large JPEG is decoded at a reduced scale that still leaves twice that
