@@ -7,23 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from ood_models.data.catalog import CATALOG, IMAGENET30
+from ood_models.data.choose_split import list_split
 from ood_models.data.folders import (
-    entries,
     file_set,
-    image_files,
-    read_any_folder,
-    read_class_folders,
-    read_folders,
-    text,
+    find_images,
 )
+from ood_models.data.imagenet30 import cut_imagenet30
 from ood_models.data.imageset import ImageSet
-from ood_models.data.lists import LISTS, read_image_list
-from ood_models.data.parquet import read_parquet, read_schema
+from ood_models.data.listing import UNLABELLED, Listing
+from ood_models.data.lists import LISTS, list_table
+from ood_models.data.names import class_name, text
+from ood_models.data.parquet import is_parquet, list_parquet, read_schema
+from ood_models.data.verdicts import by_verdict, without_anomalous
+from ood_models.data.verdicts import part_normal as part_normal
 from ood_models.errors import UserError, some
 from ood_models.progress import Progress, silent
 
-TRAIN = ("train", "one_class_train")
-TEST = ("test", "val", "validation", "valid", "one_class_test")
+# The splits that may serve each purpose, in order of preference.
+TRAIN = ("train",)
+TEST = ("test", "val")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Source:
     @classmethod
     def at(cls, name: str) -> "Source":
         path = _existing(name)
-        return cls(text(path.stem if path.is_file() else path.name), path)
+        return cls(class_name(path.stem if path.is_file() else path.name), path)
 
 
 @dataclass(frozen=True)
@@ -73,110 +75,81 @@ def _existing(name: str) -> Path:
 
 def open_dataset(source: Source, superclasses: str | None = None) -> Dataset:
     """List both splits. With `superclasses`, files that have coarse labels are grouped by them."""
-    if source.path.is_file():
-        raise UserError(
-            f"{source.path} is a file. Name the folder that holds the train and test data."
-        )
-    train_files, test_files = (_require(source.path, names) for names in (TRAIN, TEST))
-    if superclasses and _has_coarse_labels(train_files):
-        train = _grouped(source.path, train_files, superclasses)
-        test = _grouped(source.path, test_files, superclasses)
-        return Dataset(source.name, train, test, superclasses)
-    return Dataset(source.name, _read(source, train_files), _read(source, test_files))
+    train, test = (_list_split(source, split, or_whole=False) for split in (TRAIN, TEST))
+    if superclasses and _has_coarse_labels(train):
+        if not _has_coarse_labels(test):
+            raise UserError(
+                f"{test.origin} must be Parquet with a coarse_label, as the training data is."
+            )
+        grouped = (_grouped(source, split, superclasses) for split in (TRAIN, TEST))
+        return Dataset(source.name, next(grouped), next(grouped), superclasses)
+    return Dataset(source.name, _checked(source, train, True), _checked(source, test, True))
 
 
-def open_images(source: Source, split: tuple[str, ...], labelled: bool = False) -> ImageSet:
-    """A dataset's TRAIN or TEST split or, where there are no splits, all the images there."""
-    path = source.path
-    if path.is_file():
-        if path.suffix.lower() not in (".parquet", *LISTS):
-            raise UserError(f"{path} is not a folder, a Parquet file or a CSV list of images.")
-        found: list[Path] | Path = [path] if path.suffix.lower() == ".parquet" else path
-        return _read(replace(source, path=path.parent), found, labelled)
-    if any(_find(path, names) for names in (split, TRAIN, TEST)):
-        return _read(source, _require(path, split), labelled)
-    return _read(source, _parquet_files(entries(path)) or path, labelled)
+def open_images(
+    source: Source, split: tuple[str, ...], labelled: bool = False, keep_anomalous: bool = False
+) -> ImageSet:
+    """A dataset's TRAIN or TEST split or, where there are no splits, all the images there.
+
+    TRAIN is taken for normal images, and so lacks classes named `anomaly`, `defect` and the like,
+    unless they are classes to learn: pass `keep_anomalous`, or ask for `labelled` images.
+    """
+    images = _checked(source, _list_split(source, split), labelled)
+    as_normal = split == TRAIN and not (labelled or keep_anomalous)
+    return without_anomalous(images) if as_normal else images
 
 
 def read_path(path: Path) -> ImageSet:
-    """Every image that a path stands for. Their ids begin with the path as it was given."""
+    """Every image that a path stands for, whatever its split or label.
+
+    Their ids begin with the path as it was given, or are the paths in a list.
+    """
     path = path.expanduser()
     if path.is_dir():
-        if not (files := list(image_files(path))):
+        found, notes = find_images(path, {"": path})
+        if not (files := found[""]):
             raise UserError(f"{path} holds no images. If it holds Parquet files, name one of them.")
-    elif path.suffix.lower() == ".parquet":
-        rows = read_parquet(path.absolute().parent, [path.absolute()], labelled=False)
+    elif is_parquet(path):
+        rows = _any_labels(list_parquet(path.absolute().parent, [path.absolute()]).images)
         return replace(rows, ids=np.array([f"{text(path)}#{n}" for n in rows.rows], dtype=object))
     elif path.suffix.lower() in LISTS:
-        return read_image_list(path)
+        return _any_labels(list_table(path).images)
     else:
-        files = [path]
-    absolute = [file.absolute() for file in files]
-    return file_set(absolute, list(map(text, files)), np.zeros(len(files), int), [""])
+        files, notes = [path], []
+    absolute, labels = [file.absolute() for file in files], np.zeros(len(files), int)
+    return file_set(absolute, list(map(text, files)), labels, [""]).noted(*notes)
 
 
-def _require(root: Path, names: tuple[str, ...]) -> list[Path] | Path:
-    if found := _find(root, names):
-        return found
-    raise UserError(
-        f"{root} has no {names[0]} data. "
-        f"It needs {names[0]}.parquet or {names[0]}/<class>/ folders."
-    )
+def _any_labels(images: ImageSet) -> ImageSet:
+    """Scoring needs no labels, so images that lack some become one class."""
+    if (images.labels != UNLABELLED).all():
+        return images
+    return replace(images, labels=np.zeros(len(images), int), classes=("",))
 
 
-def _find(root: Path, names: tuple[str, ...]) -> list[Path] | Path | None:
-    """A split's Parquet files, or else its folder, or else its list of images."""
-    content = entries(root)
-    for name in names:
-        folder = next((p for p in content if p.name.lower() == name and p.is_dir()), None)
-        files = _parquet_files(content, name)
-        if folder and not files:
-            return _parquet_files(entries(folder)) or folder
-        if files:
-            return files
-    for name in names:
-        for listed in (root / f"{name}.txt", root / f"{name}_{root.name}.txt"):
-            if listed.is_file():
-                return listed
-    # A clone of a Hugging Face dataset keeps its files one folder down.
-    below = [path for folder in content if folder.is_dir() for path in entries(folder)]
-    for name in names:
-        if files := _parquet_files(below, name):
-            if len(homes := sorted({path.parent.name for path in files})) > 1:
-                raise UserError(f"{root} holds several datasets ({some(homes)}). Name one of them.")
-            return files
-    return None
+def _list_split(
+    source: Source, split: tuple[str, ...], or_whole: bool = True, label: str | None = None
+) -> Listing:
+    only = IMAGENET30 if source.name == "imagenet30" else None
+    return list_split(source.path, split, or_whole, label, only)
 
 
-def _parquet_files(paths: list[Path], split: str | None = None) -> list[Path]:
-    return [
-        path
-        for path in paths
-        if path.suffix.lower() == ".parquet" and split in (None, path.stem.lower().split("-")[0])
-    ]
+def _checked(source: Source, listing: Listing, labelled: bool) -> ImageSet:
+    images = listing.checked(labelled)
+    if source.name == "imagenet30" and listing.has_classes:
+        return cut_imagenet30(images)
+    return by_verdict(images) if listing.origin.is_dir() and not labelled else images
 
 
-def _read(source: Source, split: list[Path] | Path, labelled: bool = True) -> ImageSet:
-    if isinstance(split, list):
-        return read_parquet(source.path, split, labelled=labelled)
-    if split.is_file():
-        return read_image_list(split)
-    if source.name == "imagenet30" and (split / IMAGENET30["acorn"]).is_dir():
-        return read_folders(split, {name: split / wnid for name, wnid in IMAGENET30.items()})
-    return read_class_folders(split) if labelled else read_any_folder(split)
+def _has_coarse_labels(listing: Listing) -> bool:
+    return is_parquet(listing.origin) and "coarse_label" in read_schema(listing.origin).names
 
 
-def _has_coarse_labels(split: list[Path] | Path) -> bool:
-    return isinstance(split, list) and "coarse_label" in read_schema(split[0]).names
-
-
-def _grouped(root: Path, split: list[Path] | Path, grouping: str) -> ImageSet:
-    if not isinstance(split, list):
-        raise UserError(f"{split} must be Parquet with a coarse_label, as the training data is.")
-    coarse = read_parquet(root, split, "coarse_label")
+def _grouped(source: Source, split: tuple[str, ...], grouping: str) -> ImageSet:
+    coarse = _list_split(source, split, label="coarse_label").checked(labelled=True)
     if grouping == "standard":
         return coarse
-    fine = read_parquet(root, split, "fine_label")
+    fine = _list_split(source, split, label="fine_label").checked(labelled=True)
     if len(fine.classes) != 100 or 0 in fine.counts().values():
         raise UserError(
             "The csi grouping needs images of all 100 CIFAR-100 classes in each split. "

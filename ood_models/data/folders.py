@@ -1,94 +1,128 @@
 """Image files in folders, as people keep them."""
 
 import os
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from ood_models.data.decode import FORMATS
+from ood_models.data.decode import IMAGE_SUFFIXES, is_image
 from ood_models.data.imageset import WHOLE_FILE, ImageSet
-from ood_models.errors import UserError
-
-# Formats that we cannot decode are here too, so that they are reported instead of passed over.
-IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dcm", ".dng", ".cr2", ".nef"),
-}
+from ood_models.data.listing import UNLABELLED, Listing
+from ood_models.data.masks import find_masks
+from ood_models.data.names import class_name, split_mark, text
+from ood_models.errors import UserError, some
 
 
-def text(name: str | Path) -> str:
-    """A file name as valid text, spelt the same whichever system wrote it."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+def entries(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
+    """A folder's content in name order, without what systems and archivers hide there.
 
-
-def entries(folder: Path) -> list[Path]:
-    """A folder's content in name order, without what systems and archivers hide there."""
+    `only` keeps the folders, and the files with those suffixes.
+    """
     try:
-        found = sorted(folder.iterdir())
+        with os.scandir(folder) as found:
+            names = [e.name for e in found if e.name.lower().endswith(only) or e.is_dir()]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
-    return [p for p in found if not p.name.startswith(".") and p.name not in ("__MACOSX", "@eaDir")]
+    shown = (n for n in names if not n.startswith(".") and n not in ("__MACOSX", "@eaDir"))
+    return [folder / name for name in sorted(shown)]
 
 
-def image_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every image at any depth. Links are followed, except back up to a containing folder."""
+def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every file at any depth. Links are followed, except back up to a containing folder."""
     above = (*above, folder.resolve())
     for path in entries(folder):
         if not path.is_dir():
-            if _is_image(path):
-                yield path
+            yield path
         elif not any(parent.is_relative_to(path.resolve()) for parent in above):
-            yield from image_files(path, above)
+            yield from files_below(path, above)
 
 
-def _is_image(path: Path) -> bool:
+def is_image_file(path: Path) -> bool:
+    """By its suffix, so that a damaged image or a broken link is reported, or by its content."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
-        return path.is_file() or not path.exists()  # A broken link is reported when read.
-    if not path.is_file():
-        return False
-    try:
-        Image.open(path, formats=FORMATS).close()
-    except Image.DecompressionBombError:
-        return True
-    except (OSError, ValueError):
-        return False
-    return True
+        return path.is_file() or not path.exists()
+    return path.is_file() and is_image(path)
+
+
+def holds_images(folder: Path) -> bool:
+    return any(p.suffix.lower() == ".parquet" or is_image_file(p) for p in files_below(folder))
 
 
 def read_class_folders(root: Path) -> ImageSet:
     """`root/<class>/**/<image>`."""
+    return list_folder(root).checked(labelled=True)
+
+
+def list_folder(root: Path) -> Listing:
+    """Class folders or, if some images are in none, every image at any depth without labels."""
     content = entries(root)
-    loose = [path for path in content if not path.is_dir() and _is_image(path)]
-    if loose:
-        raise UserError(
-            f"{text(loose[0])} is in no class folder. Put each image in {text(root)}/<class>/."
-        )
+    files = [path for path in content if not path.is_dir()]
+    if loose := next(filter(is_image_file, files), None):
+        listing = list_classes(root, {class_name(root.name): root})
+        advice = f"{text(loose)} is in no class folder. Put each image in {text(root)}/<class>/."
+        images = replace(listing.images, labels=np.full(len(listing.images), UNLABELLED))
+        return replace(listing, images=images, no_label=lambda *_: advice)
     folders = [p for p in content if p.is_dir() and not root.resolve().is_relative_to(p.resolve())]
-    classes = {text(path.name): path for path in folders}
+    classes = {class_name(path.name): path for path in folders}
     if len(classes) < len(folders):
         raise UserError(f"Two class folders in {root} have names that read the same. Rename one.")
-    return read_folders(root, classes)
+    return list_classes(root, classes, files)
 
 
-def read_folders(root: Path, classes: Mapping[str, Path]) -> ImageSet:
+def list_classes(root: Path, classes: Mapping[str, Path], passed: Sequence[Path] = ()) -> Listing:
     """The images in each class's folder, with their paths from `root`'s parent as ids."""
-    found = [list(image_files(folder)) for folder in classes.values()]
-    paths = [path for group in found for path in group]
+    found, notes = find_images(root, classes, passed)
+    paths = [path for group in found.values() for path in group]
     if not paths:
-        raise UserError(f"{root} holds no images.")
+        raise UserError(" ".join((f"{root} holds no images.", *notes)))
     ids = [text(path.relative_to(root.parent).as_posix()) for path in paths]
-    labels = np.repeat(np.arange(len(found)), [len(group) for group in found])
-    return file_set(paths, ids, labels, tuple(classes))
+    labels = np.repeat(np.arange(len(found)), [len(group) for group in found.values()])
+    images = file_set(paths, ids, labels, tuple(found)).noted(*notes)
+    return Listing(root, class_name(root.name), images, lambda *_: "", _marked_splits(paths))
 
 
-def read_any_folder(root: Path) -> ImageSet:
-    """Class folders, or else one class of every image at any depth."""
-    if any(not path.is_dir() and _is_image(path) for path in entries(root)):
-        return read_folders(root, {text(root.name): root})
-    return read_class_folders(root)
+def find_images(
+    root: Path, folders: Mapping[str, Path], passed: Sequence[Path] = ()
+) -> tuple[dict[str, list[Path]], list[str]]:
+    """The image files in each folder below `root`, and notes on the masks and other files there."""
+    found: dict[str, list[Path]] = {name: [] for name in folders}
+    others = list(passed)
+    for name, folder in folders.items():
+        for path in files_below(folder):
+            (found[name] if is_image_file(path) else others).append(path)
+    masks = find_masks(root, [path for group in found.values() for path in group])
+    if masks:
+        kept = {
+            name: [path for path in group if path not in masks] for name, group in found.items()
+        }
+        found = {name: group for name, group in kept.items() if group or not found[name]}
+    return found, [
+        *passed_over(root, others, "not images"),
+        *passed_over(root, sorted(masks), "masks"),
+    ]
+
+
+def passed_over(root: Path, paths: Sequence[Path], what: str) -> list[str]:
+    """A note that counts the files or folders that are not read, if there are any."""
+    names = some((text(path.relative_to(root).as_posix()) for path in paths), 3)
+    kind = "folder" if paths and all(path.is_dir() for path in paths) else "file"
+    count = f"{len(paths):,} {kind}{'s' * (len(paths) > 1)}"
+    return [f"Passed over {count} in {text(root)} ({what}): {names}."] if paths else []
+
+
+def _marked_splits(paths: Sequence[Path]) -> np.ndarray | None:
+    """Each file's split, where all have names such as `train_001.png` and `test_001.png`."""
+    marks = list(takewhile(bool, (split_mark(path.stem) for path in paths)))
+    splits = [mark.split for mark in marks if mark]
+    if len(splits) < len(paths) or not {"train"} < set(splits):
+        return None
+    # In bullet_train/bullet_train_1.png and test_tube/test_tube_1.png they name the classes.
+    return (
+        None if any(map(split_mark, {p.parent.name for p in paths})) else np.array(splits, object)
+    )
 
 
 def file_set(

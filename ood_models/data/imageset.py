@@ -1,18 +1,20 @@
 """A list of labelled images that streams their bytes from where they already are."""
 
+import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ood_models.data.decode import UnreadableImage, decode
+from ood_models.data.decode import UnreadableImage, decode, read_file
+from ood_models.data.image_column import file_at, image_column, roots
 from ood_models.errors import UserError
 from ood_models.rows import thinned
 from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
@@ -26,13 +28,6 @@ Encoded = bytes | UnreadableImage
 def digest(image: Encoded) -> str:
     """The name of an image's content, under which its features are cached."""
     return checksum(image if isinstance(image, bytes) else str(image).encode())[:32]
-
-
-def image_column(schema: pa.Schema) -> str | None:
-    """The column of encoded images: `struct<bytes, path>` as on Hugging Face, or plain binary."""
-    structs = [f.name for f in schema if pa.types.is_struct(f.type) and "bytes" in f.type.names]
-    binary = [f.name for f in schema if f.type in (pa.binary(), pa.large_binary())]
-    return next(iter(structs + binary), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +61,9 @@ class ImageSet:
             sizes=None if self.sizes is None else self.sizes[rows],
             known_groups=None if self.known_groups is None else self.known_groups[rows],
         )
+
+    def noted(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.classes))
@@ -109,7 +107,7 @@ class ImageSet:
             if self.store and self.sizes is not None:
                 yield from _packed(Artifact(self.store, file), rows, self.sizes[part])
             elif rows[0] == WHOLE_FILE:
-                yield _file_bytes(file)
+                yield read_file(file)
             else:
                 yield from _parquet_rows(file, rows)
 
@@ -204,25 +202,26 @@ def _packed(pack: Artifact, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[
             yield data if size >= 0 else UnreadableImage(data.decode())
 
 
-def _file_bytes(path: str) -> Encoded:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        return UnreadableImage(f"cannot be opened: {error.strerror}")
-
-
 def _parquet_rows(path: str, rows: np.ndarray) -> Iterator[Encoded]:
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            start = 0
-            for batch in file.iter_batches(256, columns=[image_column(file.schema_arrow)]):
+            start, starts = 0, roots(Path(path))
+            for batch in file.iter_batches(256, columns=[image_column(file.schema_arrow, path)]):
                 low, high = np.searchsorted(rows, [start, start + len(batch)])
                 for cell in batch.column(0).take(rows[low:high] - start).to_pylist():
-                    data = cell["bytes"] if isinstance(cell, dict) else cell
-                    yield UnreadableImage("the row holds no image bytes") if data is None else data
+                    yield _cell_bytes(cell, starts)
                 if high == len(rows):
                     return
                 start += len(batch)
     except (OSError, pa.ArrowInvalid) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error
     raise UserError(f"{path} changed while it was in use. Run the command again.")
+
+
+def _cell_bytes(cell: dict[str, Any] | bytes | str | None, starts: list[Path]) -> Encoded:
+    """A row's own bytes, or those of the file that it names from one of the folders in `starts`."""
+    held = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+    if not isinstance(held, str):
+        return UnreadableImage("the row holds no image bytes") if held is None else held
+    file = next(filter(os.path.isfile, (file_at(start, held) for start in starts)), None)
+    return read_file(file) if file else UnreadableImage(f"the row names {held}, which is not there")

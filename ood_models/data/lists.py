@@ -2,118 +2,134 @@
 
 import csv
 import io
+import os
 import re
-import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from ood_models.data.folders import IMAGE_SUFFIXES, file_set
+from ood_models.data.columns import GROUP, LABEL, SPLIT, with_columns
+from ood_models.data.decode import IMAGE_SUFFIXES
+from ood_models.data.folders import file_set
+from ood_models.data.image_column import PATH, column_named, file_at, roots
 from ood_models.data.imageset import ImageSet
+from ood_models.data.listing import Listing, numbered
+from ood_models.data.names import class_name, plain
 from ood_models.errors import UserError
 
 LISTS = (".csv", ".tsv", ".txt")
-COLUMNS = {
-    "path": ("path", "file", "filename", "filepath", "image", "imagepath"),
-    "label": ("label", "class"),
-    "group": ("group",),
-}
-# Where a list's paths may start: beside it, or where OpenOOD keeps its images.
-ROOTS = (".", "../../images_classic", "../../images_largescale")
 LINES_ABOVE_HEADER = 20
 
-Row = dict[str, str]
+
+class Rows(NamedTuple):
+    header: list[str]
+    cells: dict[int, Sequence[str]]  # by line number
 
 
 def read_image_list(path: Path) -> ImageSet:
-    """Paths are absolute, or start at the list's folder."""
+    """Every row of a list, whatever its split."""
+    return list_table(path).checked()
+
+
+def is_image_list(path: Path) -> bool:
+    """Whether a text file starts with a header that has a column of paths, or with a path."""
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = file.read(1 << 14).replace("\0", "").strip("\ufffd\n").split("\n")
+        return _header(lines) is not None or _plain_row(path, lines[0].strip(), True) is not None
+    return False
+
+
+def list_table(path: Path) -> Listing:
+    """A list's rows. Paths are absolute, or start at one of `roots`."""
     try:
-        content = path.read_text("utf-8-sig")
+        lines = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"Cannot read {path} as a list of images: {error}. Save it as CSV in UTF-8."
         ) from error
-    rows = _csv_rows(path, content)
-    if rows is None:
-        rows = _plain_rows(path, content)
+    header, rows = _csv_rows(path, lines) or _plain_rows(path, lines)
     if not rows:
         raise UserError(f"{path} lists no images.")
-    ids = [row["path"] for row in rows]
-    roots = [(path.parent / root).resolve() for root in ROOTS]
-    root = next((r for r in roots if any(_at(r, name).exists() for name in ids[:100])), None)
+    table = dict(zip(header, zip(*rows.values(), strict=True), strict=True))
+    table = {column: cells for column, cells in table.items() if any(cells)}
+    ids = table.pop(column_named(PATH, header) or "")
+    starts = roots(path)
+    root = next((r for r in starts if any(os.path.lexists(file_at(r, n)) for n in ids[:100])), None)
     if root is None:
-        raise UserError(f"{path} lists {ids[0]}, which is not in {roots[0]}. Paths start there.")
-    names = [unicodedata.normalize("NFC", row.get("label", path.stem)) for row in rows]
-    numbered = all(re.fullmatch(r"-?\d+", name) for name in names)
-    classes = sorted(set(names), key=int if numbered else str)
-    index = {name: number for number, name in enumerate(classes)}
-    labels = np.array([index[name] for name in names])
-    images = file_set([_at(root, name) for name in ids], ids, labels, classes)
-    groups = [row.get("group", "") for row in rows]
-    return images.grouped(groups) if any(groups) else images
+        raise UserError(f"{path} lists {ids[0]}, which is not in {starts[0]}. Paths start there.")
+
+    label = column_named(LABEL, table)
+    cells = [class_name(cell) for cell in table.pop(label)] if label else [""] * len(ids)
+    names = set(cells) - {""}
+    by_number = all(re.fullmatch(r"-?\d+", name) for name in names)
+    labels, classes = numbered(cells, sorted(sorted(names), key=int if by_number else str))
+    images = file_set([file_at(root, name) for name in ids], ids, labels, classes)
+
+    def no_label(part: ImageSet, row: int) -> str:
+        if not label:
+            return f"{path} needs a column named label."
+        return f"{path}, line {list(rows)[part.sources[row]]}: it has no label, and others do."
+
+    listing = Listing(path, class_name(path.stem), images, no_label, all_or_no_labels=True)
+    return with_columns(listing, table)
 
 
-def _at(root: Path, name: str) -> Path:
-    """A list made on Windows has backslashes."""
-    path = root / Path(name).expanduser() if name.startswith("~/") else root / name
-    return root / name.replace("\\", "/") if "\\" in name and not path.exists() else path
-
-
-def _csv_rows(path: Path, content: str) -> list[Row] | None:
-    """None if there is no header. Spreadsheets differ in delimiter, and may put a title on top."""
-    lines = content.split("\n")
-    for above, line in enumerate(lines[:LINES_ABOVE_HEADER]):
+def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """Its line number, delimiter and cells. A spreadsheet may have a title above it."""
+    for number, line in enumerate(lines[:LINES_ABOVE_HEADER], 1):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
-            if set(header) & set(COLUMNS["path"]):
-                return _below_header(
-                    path, "\n".join(lines[above + 1 :]), above + 1, delimiter, header
-                )
+            if column_named(PATH, cells):
+                return number, delimiter, [cell.strip() for cell in cells]
     return None
 
 
-def _below_header(
-    path: Path, body: str, above: int, delimiter: str, header: list[str]
-) -> list[Row]:
-    columns = {}
-    for kind, names in COLUMNS.items():
-        if present := [name for name in names if name in header]:
-            if header.count(present[0]) > 1:
-                raise UserError(f"{path} has two columns named {present[0]}. Rename one.")
-            columns[kind] = header.index(present[0])
-    rows = []
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
+def _csv_rows(path: Path, lines: list[str]) -> Rows | None:
+    """None if there is no header."""
+    if not (found := _header(lines)):
+        return None
+    above, delimiter, header = found
+    spellings = list(map(plain, header))
+    for number, name in enumerate(spellings):
+        if name in spellings[:number] and name in (*PATH, *LABEL, *GROUP, *SPLIT):
+            raise UserError(f"{path} has two columns named {header[number]}. Rename one.")
+        if not name or name in spellings[:number]:
+            header[number] = f"column {number + 1}"
+    paths, rows = header.index(column_named(PATH, header) or ""), Rows(header, {})
+    body = io.StringIO("\n".join(lines[above:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            if not "".join(cells).strip():
+            if not "".join(cells).strip() or cells == found[2]:
                 continue
             if "".join(cells[len(header) :]).strip():
                 raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
-            cells += [""] * len(header)
-            rows.append({kind: cells[column].strip() for kind, column in columns.items()})
-            if not rows[-1]["path"]:
+            cells = [cell.strip() for cell in cells + [""] * len(header)][: len(header)]
+            if not cells[paths]:
                 raise csv.Error("it has no path")
-            rows[-1]["line"] = str(above + reader.line_num)
+            rows.cells[above + reader.line_num] = cells
     except csv.Error as error:
         raise UserError(f"{path}, line {above + reader.line_num}: {error}.") from error
-    unlabelled = [row for row in rows if not row.get("label")]
-    if unlabelled and len(unlabelled) < len(rows):
-        raise UserError(f"{path}, line {unlabelled[0]['line']}: it has no label, and others do.")
-    return [{kind: value for kind, value in row.items() if value} for row in rows]
+    return rows
 
 
-def _plain_rows(path: Path, content: str) -> list[Row]:
-    """A path on each line, in OpenOOD's lists followed by a space and the class's number."""
-    rows = []
-    for number, line in enumerate(map(str.strip, content.split("\n")), 1):
-        if path.suffix.lower() == ".txt" and (found := re.fullmatch(r"(.+?)\s+(-?\d+)", line)):
-            rows.append({"path": found[1], "label": found[2]})
-        elif Path(line).suffix.lower() in IMAGE_SUFFIXES:
-            rows.append({"path": line})
+def _plain_rows(path: Path, lines: list[str]) -> Rows:
+    rows = Rows(["path", "label"], {})
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if cells := _plain_row(path, line):
+            rows.cells[number] = cells
         elif line:
             raise UserError(
                 f"{path}, line {number}: {line[:80]!r} is not an image's path. A table needs a "
-                "header with a column named path, and may have label and group."
+                "header with a column named path, and may have label, group and split."
             )
     return rows
+
+
+def _plain_row(path: Path, line: str, needs_suffix: bool = False) -> tuple[str, str] | None:
+    """A path, in OpenOOD's lists followed by a space and the class's number."""
+    found = re.fullmatch(r"(.+?)\s+(-?\d+)", line) if path.suffix.lower() == ".txt" else None
+    name, label = (found[1], found[2]) if found else (line, "")
+    is_path = Path(name).suffix.lower() in IMAGE_SUFFIXES
+    return (name, label) if is_path or (found and ("/" in name or not needs_suffix)) else None

@@ -1,19 +1,30 @@
-"""Parquet files in the Hugging Face image layout."""
+"""Parquet files of images, as Hugging Face and pandas write them."""
 
 import json
-import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ood_models.data.folders import text
-from ood_models.data.imageset import ImageSet, image_column
+from ood_models.data.columns import GROUP, LABEL, with_columns
+from ood_models.data.image_column import BINARY, PATH, TEXT, column_named, image_column
+from ood_models.data.imageset import ImageSet
+from ood_models.data.listing import Listing, numbered
+from ood_models.data.names import class_name, plain, text
 from ood_models.errors import UserError, some
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
+
+class Column(NamedTuple):
+    cells: list[str]  # as text, and empty where there is no value
+    names: list[str]  # the values that it may have, in their order
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet" and not path.is_dir()
 
 
 def read_schema(path: Path) -> pa.Schema:
@@ -23,67 +34,105 @@ def read_schema(path: Path) -> pa.Schema:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error
 
 
-def read_parquet(
-    root: Path, paths: Sequence[Path], label_column: str | None = None, labelled: bool = True
-) -> ImageSet:
-    """List the files' rows, reading only their labels. Ids are `<path from root>#<row>`.
+def has_images(path: Path, or_paths: bool = True) -> bool:
+    """Whether a file has a column of images or, with `or_paths`, one of their paths as text."""
+    schema = read_schema(path)
+    column = image_column(schema, path)
+    return column is not None and (or_paths or schema.field(column).type not in TEXT)
 
-    Unless they must be `labelled`, files without usable labels are one class.
-    """
-    try:
-        parts = [_read_labels(path, label_column) for path in paths]
-    except UserError:
-        if labelled or not all(image_column(read_schema(path)) for path in paths):
-            raise
-        parts = [(np.zeros(pq.read_metadata(p).num_rows, int), [text(root.name)]) for p in paths]
-    sizes = [len(labels) for labels, _ in parts]
+
+def list_parquet(root: Path, paths: Sequence[Path], label: str | None = None) -> Listing:
+    """List the files' rows without reading their images. Ids are `<path from root>#<row>`."""
+    shards = [_read_columns(path) for path in paths]
+    sizes = [pq.read_metadata(path).num_rows for path in paths]
     if not sum(sizes):
         raise UserError(f"{paths[0]} holds no images.")
+    table: dict[str, list[str]] = {name: [] for columns, _ in shards for name in columns}
+    for (columns, _), size in zip(shards, sizes, strict=True):
+        for name, cells in table.items():
+            cells += columns[name].cells if name in columns else [""] * size
+    label = label or column_named(LABEL, table) or ""
     # Classes match by name, since each file numbers its own.
-    classes = dict.fromkeys(name for _, names in parts for name in names)
-    index = {name: number for number, name in enumerate(classes)}
+    names = [name for columns, _ in shards if label in columns for name in columns[label].names]
+    labels, classes = numbered(table.pop(label, [""] * sum(sizes)), names)
     prefixes = [text(path.relative_to(root).as_posix()) for path in paths]
-    return ImageSet(
-        ids=np.array(
-            [f"{p}#{row}" for p, size in zip(prefixes, sizes, strict=True) for row in range(size)],
-            dtype=object,
-        ),
-        labels=np.concatenate(
-            [np.array([index[n] for n in names], dtype=int)[labels] for labels, names in parts]
-        ),
-        classes=tuple(classes),
+    ids = [f"{p}#{row}" for p, size in zip(prefixes, sizes, strict=True) for row in range(size)]
+    images = ImageSet(
+        ids=np.array(ids, dtype=object),
+        labels=labels,
+        classes=classes,
         files=tuple(map(str, paths)),
         sources=np.repeat(np.arange(len(paths)), sizes),
         rows=np.concatenate([np.arange(size) for size in sizes]),
     )
 
+    def no_label(part: ImageSet, row: int) -> str:
+        return _no_label(paths[part.sources[row]], label, int(part.rows[row]))
 
-def _read_labels(path: Path, column: str | None) -> tuple[np.ndarray, list[str]]:
+    unread = dict.fromkeys(name for _, names in shards for name in names)
+    if "fine_label" in (label, *table):  # CIFAR-100's two levels are both read, when asked for.
+        table = {k: cells for k, cells in table.items() if k not in ("fine_label", "coarse_label")}
+    return with_columns(Listing(paths[0], class_name(root.name), images, no_label), table, unread)
+
+
+def original_names(images: ImageSet) -> list[str]:
+    """The name of the file that each row was made from, or an empty one."""
+    names = []
+    for file in images.files:
+        with pq.ParquetFile(file) as parquet:
+            leaves = [column.path for column in parquet.schema if column.name == "path"]
+            leaves += filter(None, [column_named(PATH, _read_columns(Path(file))[0])])
+            cells = parquet.read(leaves[:1]).flatten().column(0).to_pylist() if leaves else None
+            names.append(cells or [""] * parquet.metadata.num_rows)
+    return [names[file][row] or "" for file, row in zip(images.sources, images.rows, strict=True)]
+
+
+def _read_columns(path: Path) -> tuple[dict[str, Column], list[str]]:
+    """The columns beside the images that can be read as text, and the names of the others."""
     schema = read_schema(path)
-    column = column or next((name for name in schema.names if name.lower() in LABEL_COLUMNS), None)
-    if image_column(schema) is None or column not in schema.names:
+    if (image := image_column(schema, path)) is None:
         raise UserError(
-            f"{path} needs a column of encoded images and one named 'label'. "
+            f"{path} needs a column of encoded images, or one of their paths named path. "
             f"Its columns are: {some(schema.names)}."
         )
-    with pq.ParquetFile(path) as file:
-        values = file.read([column]).column(0)
-    if pa.types.is_nested(values.type):
-        raise UserError(f"{path}: column {column!r} must hold one class per image.")
-    if values.null_count:
-        row = values.is_null().index(True)
-        raise UserError(f"{path}: row {row} has no {column}. Label it or remove it.")
-
     about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    names = about.get("info", {}).get("features", {}).get(column, {}).get("names")
+    features = about.get("info", {}).get("features", {})
+    beside = [f for f in schema if f.name != image and not f.name.startswith("__index_level_")]
+    columns = {}
+    with pq.ParquetFile(path) as file:
+        for field in beside:
+            is_blob = field.type in BINARY and plain(field.name) not in (*LABEL, *GROUP)
+            if not (is_blob or pa.types.is_nested(field.type)):
+                with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                    names = features.get(field.name, {}).get("names")
+                    columns[field.name] = _as_text(file.read([field.name]).column(0), names)
+    return columns, [field.name for field in beside if field.name not in columns]
+
+
+def _as_text(values: pa.ChunkedArray, names: list[str] | None) -> Column:
+    """`names` are those that Hugging Face records for a column's numbers."""
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
     if names and pa.types.is_integer(values.type):
-        labels = values.to_numpy()
-        if len(wrong := np.flatnonzero((labels < 0) | (labels >= len(names)))):
-            raise UserError(
-                f"{path}: row {wrong[0]} has {column} {labels[wrong[0]]}, which is none of the "
-                f"file's {len(names)} classes. Label it or remove it."
-            )
+        keys = list(range(len(names)))
     else:
-        distinct, labels = np.unique(values.to_numpy(), return_inverse=True)
-        names = pa.array(distinct).cast(pa.string()).to_pylist()
-    return labels, [unicodedata.normalize("NFC", str(name)) for name in names]
+        distinct = values.unique().drop_null().sort()
+        keys, names = distinct.to_pylist(), distinct.cast(pa.string()).to_pylist()
+    meaning = {key: class_name(str(name)) for key, name in zip(keys, names or (), strict=True)}
+    cells = [meaning.get(value, "") for value in values.to_pylist()]
+    return Column(cells, [name for name in meaning.values() if name])
+
+
+def _no_label(path: Path, column: str, row: int) -> str:
+    if column not in (columns := read_schema(path).names):
+        return (
+            f"{path} needs a column named label, with one class for each image. "
+            f"Its columns are: {some(columns)}."
+        )
+    value = pq.read_table(path, columns=[column]).column(0)[row].as_py()
+    if value is None or value == "":
+        return f"{path}: row {row} has no {column}. Label it or remove it."
+    return (
+        f"{path}: row {row} has {column} {value}, which is none of the file's classes. "
+        "Label it or remove it."
+    )
