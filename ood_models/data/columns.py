@@ -1,5 +1,6 @@
 """What the columns of a table of images mean, in CSV and in Parquet alike."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 
 from ood_models.data.image_column import column_named
 from ood_models.data.listing import Listing, numbered
-from ood_models.data.names import ANOMALOUS, NORMAL, class_name, plain, split_mark
+from ood_models.data.names import ANOMALOUS, NORMAL, plain, split_mark
 from ood_models.errors import some
 
 # Plain names, in order of preference.
@@ -42,7 +43,8 @@ def with_columns(listing: Listing, table: Table, unread: Iterable[str] = ()) -> 
 
     if group := column_named(GROUP, (column for column in table if column not in used)):
         used.append(group)
-        listing = replace(listing, groups=np.array(list(map(class_name, table[group])), object))
+        names = [unicodedata.normalize("NFKC", cell) for cell in table[group]]
+        listing = replace(listing, groups=np.array(names, object))
 
     if unused := [*(column for column in table if column not in used), *unread]:
         return listing.noted(

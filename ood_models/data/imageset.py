@@ -107,7 +107,7 @@ class ImageSet:
             if self.store and self.sizes is not None:
                 yield from _packed(Artifact(self.store, file), rows, self.sizes[part])
             elif rows[0] == WHOLE_FILE:
-                yield read_file(file)
+                yield from [read_file(file)] * len(rows)
             else:
                 yield from _parquet_rows(file, rows)
 

@@ -46,12 +46,13 @@ def class_name(name: str | Path) -> str:
 
 def words(name: str) -> list[str]:
     """In lower case: `segTrain_2017` has the words seg, train and 2017."""
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
 def plain(name: str) -> str:
     """A name without case, spaces or punctuation: `Group ID` and `group_id` are `groupid`."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_generic(name: str) -> bool:

@@ -122,6 +122,7 @@ def rows(images):
     [
         {"split": ["train", "test", "train"]},
         {"Set": ["Train", "VALID", "training"]},
+        {"split": ["ｔｒａｉｎ", "test", "train"]},
         {"Data Split": ["train", "dev", "train"]},
         {"whatever": ["Training", "PublicTest", "Training"]},
         {"partition": ["trainval", "eval", "train"]},
