@@ -1,16 +1,18 @@
 """What the commands do once their arguments are parsed: check, run, show."""
 
-import errno
 import importlib
 import json
 import os
 import pkgutil
 import shlex
+import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich import box
@@ -18,13 +20,14 @@ from rich.filesize import decimal
 from rich.table import Table as RichTable
 
 from mood.flows.parameters import resolve
-from mood.infra import prefect_server, terminal, workspace
+from mood.infra import prefect_server, proxies, terminal, workspace
 from mood.infra.process import ServiceError
 from mood.infra.quick import collect_rarely
 from mood.infra.terminal import Terminal, printable, progress
 from ood_models.errors import PartialFailure, RateExceeded, UserError
 from ood_models.recipes import STAGES
 from ood_models.reports.tables import Table
+from ood_models.saved.destination import DISK_FULL, fullest
 from ood_models.settings import (
     BenchmarkSettings,
     FitSettings,
@@ -96,7 +99,7 @@ def run(name: str, given: dict[str, Any], as_json: bool) -> None:
 
 
 def score(given: dict[str, Any], as_json: bool) -> None:
-    with _session("score") as screen:
+    with _any_workspace(), _session("score") as screen:
         settings = resolve(ScoreSettings, given)
         from ood_models.saved.batch import score_files
 
@@ -106,13 +109,19 @@ def score(given: dict[str, Any], as_json: bool) -> None:
 
 
 def export(
-    run: str, out: str, name: str | None, detector: str | None, seed: int | None, overwrite: bool
+    run: str,
+    out: str,
+    name: str | None,
+    detector: str | None,
+    seed: int | None,
+    overwrite: bool,
+    trust_code: bool,
 ) -> None:
     with _session("export") as screen:
         from mood.infra.places import run_folder
         from ood_models.saved.export import export as find
 
-        bundle = find(run_folder(run), name, detector, seed)
+        bundle = find(run_folder(run), name, detector, seed, trust_code)
         bundle.save(out, overwrite)
         screen.out.print(printable(f"Saved {bundle.spec} to {out}"), soft_wrap=True)
 
@@ -207,6 +216,41 @@ def _drawn(table: Table) -> RichTable:
 
 
 @contextmanager
+def _any_workspace() -> Iterator[None]:
+    """For a command that keeps nothing: a temporary workspace, if the user's cannot be written."""
+    if workspace.writable():
+        yield
+        return
+    os.environ["MOOD_HOME"] = scratch = tempfile.mkdtemp(prefix="mood-")
+    crashed = False
+    try:
+        yield
+    except SystemExit as end:
+        crashed = end.code == 1  # The message then points to the log.
+        raise
+    finally:
+        if not crashed:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _full_disk(error: OSError) -> str:
+    """Names the disk, with advice that fits what was being written to it."""
+    home, temporary = str(workspace.home()), tempfile.gettempdir()
+    store = str(Path(os.environ.get("MOOD_STORAGE") or f"{home}/store").expanduser().absolute())
+    place = Path(error.filename or fullest(store, home, temporary))
+    if place.is_relative_to(store):
+        fix = " (`mood cache` shows what takes it), or set MOOD_STORAGE to a larger disk"
+    elif place.is_relative_to(home):
+        fix = ", or set MOOD_HOME to a larger disk"
+    else:
+        fix = ", or " + ("set TMPDIR" if place == Path(temporary) else "write") + " to another disk"
+    return (
+        f"The disk that holds {place} is full. Free some space{fix}. "
+        "Then run the same command to continue."
+    )
+
+
+@contextmanager
 def _session(command: str) -> Iterator[Terminal]:
     """Library output goes to a file, and each way of failing gets one message and its exit code."""
     errors = terminal.console(sys.stderr)
@@ -216,6 +260,7 @@ def _session(command: str) -> Iterator[Terminal]:
     collect_rarely()
     log = None
     try:
+        proxies.bypass_for_loopback()
         os.environ.update(prefect_server.local_settings())
         workspace.storage()
         screen = terminal.take_over(command)
@@ -234,10 +279,7 @@ def _session(command: str) -> Iterator[Terminal]:
         with suppress(OSError):
             traceback.print_exc()
         message, code = f"Error: {type(error).__name__}: {error}\nThe traceback is in {log}", 1
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            message = (
-                "Error: The disk is full. Free some space (`mood cache` shows what takes it), or "
-                "set MOOD_STORAGE to a larger one. Then run the same command to continue."
-            )
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            message = f"Error: {_full_disk(error)}"
     errors.print(printable(message), style="red", soft_wrap=True)
     sys.exit(code)

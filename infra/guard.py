@@ -18,7 +18,9 @@ import psutil
 def main(grace: float, command: list[str]) -> int:
     finished = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: finished.set())
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    child = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, close_fds=False, start_new_session=True
+    )
 
     def watch_parent() -> None:
         os.read(0, 1)

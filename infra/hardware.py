@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from mood.infra import calls, remote, workspace
+from mood.infra import calls, memory, remote, workspace
 from mood.infra.terminal import progress
 from ood_models.errors import UserError
 from ood_models.networks.runtime import Hardware, Runtime
@@ -22,6 +22,13 @@ def hardware(settings: Settings) -> Hardware:
     if address := remote.external():
         return _probe(address, workspace.storage(), settings.device, settings.precision)
     return Hardware.here(settings.device, settings.precision)
+
+
+def free_memory(machine: Hardware) -> list[int]:
+    """Bytes of main memory that are free for work, on each node that has the device."""
+    if machine.local:
+        return [memory.available()]
+    return remote.call("mood.infra.ray_work:memory", "GPU" if machine.gpus else "CPU")
 
 
 @cache

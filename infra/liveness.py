@@ -66,6 +66,7 @@ def runs() -> dict[str, bool]:
 
 def reap() -> None:
     """Mark dead runs, and all below them, as crashed in Prefect and killed in MLflow."""
+    tracking.end_unended_runs()
     for name in [name for name, lives in runs().items() if not lives]:
         try:
             if _crash(UUID(name)):  # Otherwise it is another server's, which shares the store.

@@ -16,14 +16,18 @@ from ood_models.networks.runtime import has_openvino
 from ood_models.saved.bundle import Bundle
 
 REQUIREMENTS = (
+    "filelock",
+    "imagecodecs",
     "mlflow",
     "numpy",
     "pandas",
     "pillow",
     "pyarrow",
+    "pydicom",
     "safetensors",
     "scipy",
     "threadpoolctl",
+    "tifffile",
     "timm",
     "torch",
     "torchvision",
@@ -54,6 +58,7 @@ def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
             python_model=str(Path(__file__).with_name("served_model.py")),
             code_paths=[str(Path(ood_models.__file__).parent)],
             artifacts={"detector": str(folder)},
+            model_config={"trust_code": bundle.runs_code},
             signature=signature,
             input_example=pd.DataFrame({"image": [grey]}),
             pip_requirements=requirements,

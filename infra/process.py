@@ -13,6 +13,7 @@ from mood.infra import workspace
 from ood_models.errors import UserError
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 STARTUP_SECONDS = 240
 
 
@@ -20,14 +21,19 @@ class ServiceError(RuntimeError):
     """A service stopped or never came up. The message says where its log is."""
 
 
+def listen(wanted: int = 0, flag: str = "") -> socket.socket:
+    """A socket that listens on loopback at the port `wanted`; with 0, at any free port."""
+    try:
+        listener = socket.create_server((LOOPBACK, wanted))
+    except (OSError, OverflowError):
+        raise UserError(f"Port {wanted} is not free. Pick another with {flag}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
 def free_port(wanted: int = 0, flag: str = "") -> int:
     """`wanted` if nothing listens there; with 0, any free port."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((LOOPBACK, wanted))
-        except (OSError, OverflowError):
-            raise UserError(f"Port {wanted} is not free. Pick another with {flag}.") from None
+    with listen(wanted, flag) as probe:
         return probe.getsockname()[1]
 
 
@@ -35,7 +41,12 @@ class Service:
     """A Python module run as a child process for the length of a `with` block."""
 
     def __init__(
-        self, name: str, module: Sequence[str], environment: Mapping[str, str], grace: float = 20
+        self,
+        name: str,
+        module: Sequence[str],
+        environment: Mapping[str, str],
+        grace: float = 20,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self.name, self.log = name, workspace.folder("logs") / f"{name.lower()}.log"
         python = [sys.executable, "-P", "-m"]  # -P: the user's own files must not shadow modules.
@@ -46,6 +57,7 @@ class Service:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                pass_fds=pass_fds,
                 # Ctrl-C reaches us alone, so the run can record its end before the server stops.
                 start_new_session=True,
             )

@@ -1,7 +1,6 @@
 """A local Ray head that stays on this machine."""
 
 import os
-import secrets
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,30 +8,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mood.infra import workspace
-from mood.infra.process import LOOPBACK, Service, free_port
+from mood.infra.process import LOOPBACK, LOOPBACK_INTERFACE, Service, free_port
 
 
 def token_settings() -> dict[str, str]:
-    """What a client needs in order to be let in. The token is the workspace's, and private."""
-    token = workspace.folder("ray/home/.ray") / "auth_token"
-    with workspace.lock("ray-token"):
-        if not token.exists() or not token.read_text():
-            token.touch(0o600)
-            token.write_text(secrets.token_hex(32))
-    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)}
+    """What a client needs in order to be let in."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(workspace.secret_file())}
 
 
 def head_settings() -> dict[str, str]:
     # Every head asks the cloud metadata addresses where it runs, even with usage statistics off,
     # unless ~/ray_bootstrap_config.yaml exists. So it gets a home of its own that holds one.
     home = workspace.folder("ray/home")
-    with workspace.lock("ray-token"):
+    with workspace.lock("ray-home"):
         if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
             bootstrap.write_text("{}\n")
     return token_settings() | {
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise 127.0.0.1 becomes the public address.
-        "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         # By default an idle thread spins for so long that training stalls if a core is busy.
         "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000"),
         # Jobs find `mood` even if this environment was never activated.
@@ -62,7 +56,6 @@ def head(port: int, dashboard_port: int | None = None) -> Iterator[Service]:
     ):
         service.wait_until(Path(files, "ray_current_cluster").exists)
         if dashboard_port:
-            token = Path(settings["RAY_AUTH_TOKEN_PATH"]).read_text()
             url = f"http://{LOOPBACK}:{dashboard_port}/api/jobs/"
-            service.wait_for(url, {"Authorization": f"Bearer {token}"})
+            service.wait_for(url, {"Authorization": f"Bearer {workspace.secret()}"})
         yield service

@@ -1,14 +1,22 @@
 """The training loop under Ray Train's TorchTrainer. This runs inside the cluster."""
 
+import os
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
+from tempfile import NamedTemporaryFile
+from typing import Any
 
+import ray
 import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
+from torch import distributed
 
 from mood.infra import calls
+from mood.infra.process import LOOPBACK_INTERFACE
 from mood.infra.ray_driver import Report
 from mood.infra.ray_work import cpus_each, wait_for
 from ood_models.errors import UserError
@@ -19,12 +27,47 @@ from ood_models.training.loop import train
 RESTARTS = 3
 
 
-class _Alone(TorchConfig):
-    """No process group for a lone worker: its rendezvous would listen on every interface."""
-
+class _Config(TorchConfig):
     @property
     def backend_cls(self) -> type[Backend]:
-        return Backend
+        return _Backend
+
+
+class _Backend(_TorchBackend):
+    """Workers on one machine meet through a file. Ray's TCP store listens on every interface."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        count = len(worker_group)
+        if count == 1:
+            return
+        if len(set(worker_group.execute(lambda: ray.get_runtime_context().get_node_id()))) > 1:
+            super().on_start(worker_group, backend_config)
+            return
+        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        file, timeout = worker_group.execute_single(0, _private_file), backend_config.timeout_s
+        ray.get(
+            [
+                worker_group.execute_single_async(rank, _join, backend, file, rank, count, timeout)
+                for rank in range(count)
+            ]
+        )
+
+
+def _private_file() -> str:
+    """PyTorch removes it when the last worker leaves."""
+    with NamedTemporaryFile(prefix="mood-rendezvous-", delete=False) as file:
+        return file.name
+
+
+def _join(backend: str, file: str, rank: int, count: int, timeout: float) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE)
+    distributed.init_process_group(
+        backend,
+        store=distributed.FileStore(file, count),
+        rank=rank,
+        world_size=count,
+        timeout=timedelta(seconds=timeout),
+    )
 
 
 def fit(request: tuple[Job, int, float], report: Report) -> None:
@@ -45,7 +88,7 @@ def on_workers(work: Callable[[Job], None], job: Job, at_once: int, patience: fl
         filesystem, path = scratch.native()
         TorchTrainer(
             partial(_work, work, job, max(cpus, 1), scratch / "mistake"),
-            torch_config=TorchConfig() if job.workers > 1 else _Alone(),
+            torch_config=_Config(),
             scaling_config=ScalingConfig(
                 num_workers=job.workers,
                 use_gpu=gpu,

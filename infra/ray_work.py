@@ -70,6 +70,12 @@ def probe(request: tuple[Artifact, str, str, float], report: Report) -> Hardware
     return Hardware(runtime, int(has.get("CPU", 0)), gpus, local=False)
 
 
+def memory(request: str, report: Report) -> list[int]:
+    """The bytes that Ray offers on each node that has the resource `request`."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [int(node.get("memory", 0)) for node in nodes if node.get(request)]
+
+
 def _sees(marker: Artifact) -> bool:
     try:
         return marker.exists()

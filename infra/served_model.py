@@ -23,7 +23,8 @@ def _decoded(text: Any) -> Encoded:
 
 class Served(PythonModel):
     def load_context(self, context: Any) -> None:
-        self.bundle = Bundle.load(context.artifacts["detector"], trust_code=True)
+        trusted = context.model_config["trust_code"]  # True only if it was logged with code.
+        self.bundle = Bundle.load(context.artifacts["detector"], trusted)
         # Each thread that calls PyTorch gets a team of its own, and two teams slow each other.
         self.worker = ThreadPoolExecutor(1)
 

@@ -2,28 +2,32 @@
 
 import os
 import re
+import socket
 import tempfile
 import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mood.infra import workspace
-from mood.infra.process import LOOPBACK, Service
+from mood.infra.gate import GatedServer
 from mood.infra.terminal import say
 from ood_models.errors import UserError
+from ood_models.store import make_key
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 T = TypeVar("T")
 LONGEST_VALUE = 6000
-_lost: set[str] = set()
+GONE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+_lost: set[str] = set()  # top-level runs under which MLflow has failed
+_failed: set[str] = set()
 
 
 def tracking_uri() -> str:
@@ -101,8 +105,19 @@ class Run:
                 Path(folder, name).write_bytes(data)
             self.attempt(lambda: client().log_artifacts(self.run_id, folder))
 
+    def fail(self, error: object) -> None:
+        """Make the run end as FAILED, even if its block raises nothing."""
+        self.log(tags={"error": error})
+        _failed.add(self.run_id)
+
     def end(self, status: str) -> None:
+        """After a tracking error the end is noted in the workspace, and sent when it can be."""
         self.attempt(lambda: client().set_terminated(self.run_id, status))
+        if self.root_id in _lost:
+            with suppress(OSError):
+                (_unended() / self.run_id).write_text(status)
+                if self.run_id == self.root_id:
+                    end_unended_runs()
 
 
 @contextmanager
@@ -132,13 +147,33 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
     try:
         yield run
     except Exception as error:
-        run.log(tags={"error": error})
+        run.fail(error)
         run.end("FAILED")
         raise
     except BaseException:
         run.end("KILLED")
         raise
-    run.end("FINISHED")
+    run.end("FAILED" if run.run_id in _failed else "FINISHED")
+
+
+def _unended() -> Path:
+    """Has a file for each run whose end this MLflow has yet to hear of, holding its status."""
+    return workspace.folder(f"mlflow/unended/{make_key(tracking_uri())}")
+
+
+def end_unended_runs() -> None:
+    """Record the ends that MLflow missed. If it still fails, they are left for the next run."""
+    for file in _unended().iterdir():
+        try:
+            status = file.read_text() or "KILLED"
+            client().set_tag(file.name, "tracking", "incomplete")
+            client().set_terminated(file.name, status, int(1000 * file.stat().st_mtime))
+        except Exception as error:
+            # A run that was never made, or has been deleted, needs no end.
+            if getattr(error, "error_code", "") not in GONE:
+                traceback.print_exc()
+                return
+        file.unlink(missing_ok=True)
 
 
 def kill_runs_of(flow_run: str) -> None:
@@ -152,11 +187,25 @@ def kill_runs_of(flow_run: str) -> None:
                 mlflow.set_terminated(each.info.run_id, "KILLED")
 
 
-def ui_server(port: int) -> Service:
+def ui_server(listener: socket.socket) -> GatedServer:
     client()  # Creates the database, under our lock.
-    command = ["mlflow", "server", "--host", LOOPBACK, "--port", str(port), "--workers", "1"]
-    artifacts = ["--artifacts-destination", str(workspace.folder("mlflow/artifacts"))]
-    return Service("MLflow", command + artifacts, {"MLFLOW_BACKEND_STORE_URI": tracking_uri()})
+    return GatedServer("MLflow", "mood.infra.tracking:server_app", listener, {})
+
+
+def server_app() -> Any:
+    """The app that `mlflow server` runs, which has no option for putting a gate before it."""
+    from mlflow.server import constants
+
+    os.environ |= {
+        constants.BACKEND_STORE_URI_ENV_VAR: tracking_uri(),
+        constants.REGISTRY_STORE_URI_ENV_VAR: tracking_uri(),
+        constants.SERVE_ARTIFACTS_ENV_VAR: "true",
+        constants.ARTIFACT_ROOT_ENV_VAR: "mlflow-artifacts:/",
+        constants.ARTIFACTS_DESTINATION_ENV_VAR: str(workspace.folder("mlflow/artifacts")),
+    }
+    from mlflow.server.fastapi_app import create_fastapi_app
+
+    return create_fastapi_app()
 
 
 def _metrics(points: Sequence[Mapping[str, float]]) -> list[Any]:

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-from mood.infra import liveness, prefect_server, ray_cluster, tracking, workspace
-from mood.infra.process import LOOPBACK, Service, free_port
+from mood.infra import liveness, prefect_server, proxies, ray_cluster, tracking, workspace
+from mood.infra.process import LOOPBACK, Service, free_port, listen
 from mood.infra.terminal import progress
 from ood_models.errors import UserError
 
@@ -41,37 +41,44 @@ def up(
     deployments: Deployments, prefect_port: int, mlflow_port: int, ray_port: int | None
 ) -> Iterator[Stack]:
     """Start whatever the environment does not already point to. Ray only if it has a port."""
-    if running := prefect_server.announced_url():
-        raise UserError(f"`mood up` is already running for {workspace.home()}, at {running}.")
-    api = os.environ.get(prefect_server.API_URL)
-    mlflow = tracking.tracking_uri()
+    if running := prefect_server.announcement():
+        raise UserError(
+            f"`mood up` is already running for {workspace.home()}, "
+            f"at {workspace.public(running.url)}."
+        )
+    named, mlflow = os.environ.get(prefect_server.API_URL), tracking.tracking_uri()
     own_mlflow = not mlflow.startswith(("http", "databricks"))
-    if not api:
-        free_port(prefect_port, "--prefect-port")
-    if own_mlflow:
-        free_port(mlflow_port, "--mlflow-port")
-    if ray_port:
-        free_port(ray_port, "--ray-port")
-
     with ExitStack() as stack:
-        services = []
-        if not api:
-            services.append(stack.enter_context(prefect_server.server(prefect_port, ui=True)))
-            api = f"http://{LOOPBACK}:{prefect_port}/api"
-        stack.enter_context(prefect_server.announced(api))
-        stack.enter_context(prefect_server.prefect_api())
+        if not named:
+            prefect_socket = stack.enter_context(listen(prefect_port, "--prefect-port"))
         if own_mlflow:
-            services.append(ui := stack.enter_context(tracking.ui_server(mlflow_port)))
-            mlflow = f"http://{LOOPBACK}:{mlflow_port}"
-            with progress("Starting MLflow", None):
-                ui.wait_for(f"{mlflow}/health")
+            mlflow_socket = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
+        if ray_port:
+            free_port(ray_port, "--ray-port")
 
-        api = workspace.public(api)
-        addresses = {"Prefect UI": api.removesuffix("/api"), "MLflow UI": workspace.public(mlflow)}
+        services: list[Service] = []
+        if named:
+            api, prefect_ui = named, workspace.public(named).removesuffix("/api")
+        else:
+            server = stack.enter_context(prefect_server.server(prefect_socket, ui=True))
+            services.append(server)
+            api, prefect_ui = f"{server.origin}/api", server.link
+        stack.enter_context(prefect_server.announced(api, ours=not named))
+        stack.enter_context(prefect_server.prefect_api())
+        addresses = {"Prefect UI": prefect_ui, "MLflow UI": workspace.public(mlflow)}
+        if own_mlflow:
+            services.append(ui := stack.enter_context(tracking.ui_server(mlflow_socket)))
+            addresses["MLflow UI"] = ui.link
+            with progress("Starting MLflow", None):
+                ui.wait_for_path("/health")
+
         run = (
             "deployment run mood/one-class-sweep --param dataset=digits --param preset=fast --watch"
         )
-        commands = {"Run the deployment": _line({prefect_server.API_URL: api}, "prefect", run)}
+        commands = {
+            "Paste into another terminal": _export_line(api, ours=not named),
+            "Then run the deployment": _line({}, "prefect", run),
+        }
         if ray_port:
             with progress("Starting Ray", None):
                 services.append(stack.enter_context(ray_cluster.head(free_port(), ray_port)))
@@ -96,6 +103,15 @@ def _wait_until_served(runner: Service, names: list[str]) -> None:
             if all((when := polled.get(name)) and when.timestamp() > since for name in names):
                 return
             time.sleep(0.3)
+
+
+def _export_line(api: str, ours: bool) -> str:
+    """Points a shell at the Prefect API. It names the secret's file, and never holds the secret."""
+    settings = {prefect_server.API_URL: workspace.public(api)} | proxies.bypass_for_loopback()
+    words = [f"{name}={shlex.quote(workspace.public(value))}" for name, value in settings.items()]
+    if ours:
+        words.append(f'{prefect_server.AUTH}="$(cat {shlex.quote(str(workspace.secret_file()))})"')
+    return " ".join(["export", *words])
 
 
 def _line(environment: Mapping[str, str], program: str, arguments: str) -> str:

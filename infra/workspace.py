@@ -2,6 +2,9 @@
 
 import os
 import re
+import secrets
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,18 +18,48 @@ def home() -> Path:
 
 
 def folder(name: str) -> Path:
-    path = home() / name
+    """A folder of the workspace, made if it is missing, which other accounts cannot open."""
+    path, top = home() / name, home() / name.partition("/")[0]
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        for each in (home(), top, path):
+            each.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(
             f"Cannot create {path}: {error.strerror}. Set MOOD_HOME to a folder you can write to."
         ) from error
+    # MOOD_HOME itself, and the public datasets, may be folders that the user shares on purpose.
+    if top.name != "datasets" and top.stat().st_mode & 0o077:
+        with suppress(OSError):  # Some filesystems have no modes.
+            top.chmod(0o700)
     return path
 
 
+def writable() -> bool:
+    try:
+        for name in ("logs", "store"):
+            with tempfile.TemporaryFile(dir=folder(name), buffering=0) as probe:
+                probe.write(b"0")
+    except (OSError, UserError, RuntimeError):  # The last, if the account has no home at all.
+        return False
+    return True
+
+
+def secret_file() -> Path:
+    """Holds what the embedded Prefect, MLflow and Ray ask of their clients."""
+    file = folder("secret") / "token"
+    with lock("secret"):
+        if not file.exists() or not file.read_text():
+            file.touch(0o600)
+            file.write_text(secrets.token_hex(32))
+    return file
+
+
+def secret() -> str:
+    return secret_file().read_text().strip()
+
+
 def storage() -> str:
-    place = os.environ.get("MOOD_STORAGE") or str(home() / "store")
+    place = os.environ.get("MOOD_STORAGE") or str(folder("store"))
     if "://" not in place:
         return str(Path(place).expanduser().absolute())
     if urlsplit(place).password:

@@ -1,13 +1,15 @@
 """A training stage: found in the store, or run by Ray Train while its curves go to MLflow."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from prefect import task
+from rich.filesize import decimal
 
 from mood.infra import remote, workspace
-from mood.infra.hardware import patience
+from mood.infra.hardware import free_memory, patience
 from mood.infra.terminal import progress, say
 from mood.infra.tracking import Run
 from mood.tasks.options import ONCE
@@ -19,9 +21,11 @@ from ood_models.progress import Advance
 from ood_models.recipes import Recipe
 from ood_models.settings import TrainingSettings
 from ood_models.store import Artifact
+from ood_models.training.footprint import worker_bytes
 from ood_models.training.job import Job
 
-CPU_JOBS_ON_ONE_MACHINE = 4  # Each holds a model and its optimiser in memory.
+CPU_JOBS_ON_ONE_MACHINE = 4
+RAY_BYTES_A_JOB = 1200 << 20  # Its driver and its controller each load PyTorch too.
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,25 @@ class Trainer:
     def of(cls, settings: TrainingSettings, hardware: Hardware) -> Self:
         return cls(hardware, hardware.workers(settings.workers), settings.save_every)
 
-    def at_once(self, jobs: int) -> int:
-        fits = self.hardware.devices // self.workers
-        if self.hardware.local and self.hardware.runtime.device == "cpu":
+    def at_once(self, jobs: int, kinds: Sequence[tuple[Recipe, Network]] = ()) -> int:
+        """How many of `jobs` train side by side, as the devices and the memory allow.
+
+        `kinds` are the recipes and networks among them. Any may meet, so the largest counts.
+        """
+        fits = min(jobs, self.hardware.devices // self.workers)
+        device = self.hardware.runtime.device
+        if self.hardware.local and device == "cpu":
             fits = min(fits, CPU_JOBS_ON_ONE_MACHINE)
-        return max(1, min(jobs, fits))
+        if fits > 1 and kinds:
+            distinct = [kind for at, kind in enumerate(kinds) if kind not in kinds[:at]]
+            worker = max(worker_bytes(*kind, self.workers, device) for kind in distinct)
+            need = worker + RAY_BYTES_A_JOB // self.workers
+            room = sum(free // need for free in free_memory(self.hardware)) // self.workers
+            if room < fits:
+                size = decimal(need * self.workers)
+                say(f"Training {max(room, 1)} at a time, as each needs about {size} of memory")
+                fits = room
+        return max(1, fits)
 
     def job(
         self,

@@ -72,5 +72,7 @@ def run_search(search: Search, at_once: int, parent: Run) -> list[dict[str, Any]
             row["error"] = failed.get(str(number))
             stopped = "stopped early" if row["epochs"] < job.recipe.epochs else "finished"
             run.log(tags={"outcome": row["error"] or stopped})
+            if row["error"]:
+                run.fail(row["error"])
             run.log_curves((job.history() or {}).get("points", []))
     return rows

@@ -11,7 +11,13 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 # No test may reach the developer's own workspace or servers.
-for name in ("MOOD_STORAGE", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+for name in (
+    "MOOD_STORAGE",
+    "PREFECT_API_URL",
+    "PREFECT_API_AUTH_STRING",
+    "MLFLOW_TRACKING_URI",
+    "RAY_ADDRESS",
+):
     os.environ.pop(name, None)
 os.environ["GOMP_SPINCOUNT"] = "10000"  # Two test processes share the cores.
 _scratch = tempfile.TemporaryDirectory(prefix="mood-tests-")

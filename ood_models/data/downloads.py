@@ -1,16 +1,20 @@
 """Pinned, checksummed and atomic downloads."""
 
 import shutil
+import tarfile
+import time
+import zipfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import pooch
 
 from ood_models.errors import UserError
 from ood_models.progress import Advance, Progress, silent
+from ood_models.saved.destination import staging, writing_to
+
+RETRY_SECONDS = (1, 4, 15)
 
 
 @dataclass(frozen=True)
@@ -21,17 +25,26 @@ class Download:
 
     def fetch(self, folder: Path, progress: Progress = silent) -> Path:
         """The verified file in `folder`. One placed there by hand is used as it is."""
-        try:
-            with ExitStack() as stack:
-                bar = _Bar(stack, progress, f"Downloading {self.name}")
-                downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 18, timeout=60)
-                pooch.retrieve(self.url, self.checksum, self.name, folder, downloader=downloader)
-        except (OSError, ValueError) as error:
-            reason = "what arrived has the wrong checksum" if type(error) is ValueError else error
-            raise UserError(
-                f"Could not download {self.url}: {reason}.\n"
-                f"Fetch it yourself ({self.checksum}) and save it as {folder / self.name}"
-            ) from error
+        delays = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return self._fetch_once(folder, progress)
+            except (OSError, ValueError) as error:
+                if not _transient(error) or (delay := next(delays, None)) is None:
+                    wrong = type(error) is ValueError
+                    reason = "what arrived has the wrong checksum" if wrong else error
+                    raise UserError(
+                        f"Could not download {self.url}: {reason}.\n"
+                        f"Fetch it yourself ({self.checksum}) and save it as {folder / self.name}"
+                    ) from error
+            with progress(f"Downloading {self.name} failed. Trying again in {delay} s", None):
+                time.sleep(delay)
+
+    def _fetch_once(self, folder: Path, progress: Progress) -> Path:
+        with ExitStack() as stack:
+            bar = _Bar(stack, progress, f"Downloading {self.name}")
+            downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 18, timeout=60)
+            pooch.retrieve(self.url, self.checksum, self.name, folder, downloader=downloader)
         return folder / self.name
 
     def unpack(self, inside: str, folder: Path, progress: Progress = silent) -> Path:
@@ -39,15 +52,48 @@ class Download:
         unpacked = folder / "unpacked"
         if not unpacked.is_dir():
             archive = self.fetch(folder, progress)
-            safely: dict[str, Any] = {} if archive.suffix == ".zip" else {"filter": "data"}
             with (
-                TemporaryDirectory(prefix=".", dir=folder) as partial,
                 progress(f"Unpacking {self.name}", None),
+                staging(unpacked, wait=True) as work,
+                writing_to(unpacked),
             ):
-                shutil.unpack_archive(archive, Path(partial, "all"), **safely)
                 if not unpacked.is_dir():  # Another command may have been quicker.
-                    Path(partial, "all").rename(unpacked)
+                    shutil.rmtree(partial := work / "all", ignore_errors=True)
+                    extract(archive, partial)
+                    partial.rename(unpacked)
         return unpacked / inside
+
+
+def _transient(error: Exception) -> bool:
+    """A broken connection, a damaged file or a busy server. Not a missing file or a full disk."""
+    if (response := getattr(error, "response", None)) is not None:
+        return response.status_code >= 500 or response.status_code in (408, 429)
+    return not getattr(error, "errno", None)
+
+
+def extract(archive: Path, folder: Path) -> None:
+    """Write plain files, and only below `folder`. A link becomes a copy of the member it names.
+
+    tarfile's own `filter` is missing before Python 3.11.4.
+    """
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            zipped.extractall(folder)
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            name = Path(member.name.lstrip("/"))
+            try:
+                source = tar.extractfile(member)  # None for a folder or a device
+                outside = ".." in name.parts or bool(name.drive)
+            except KeyError:
+                outside = True
+            if outside:
+                raise UserError(f"{archive} is refused: {member.name} points outside it.")
+            if source:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with source, (folder / name).open("wb") as file:
+                    shutil.copyfileobj(source, file)
 
 
 class _Bar:

@@ -21,6 +21,7 @@ from ood_models.progress import Progress, silent
 from ood_models.reports.tables import FORMULA_STARTS, inert
 from ood_models.rows import in_parts
 from ood_models.saved.bundle import Bundle, Row
+from ood_models.saved.destination import staging, writing_to
 from ood_models.settings import ScoreSettings
 from ood_models.store import Artifact, json_bytes, make_key
 
@@ -61,28 +62,26 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
 
         gallery = Gallery.of(bundle, settings.gallery, settings.normal)
 
-    work, key = Artifact.at(out.with_name(f".{out.name}.partial")), bundle.key
-    chunks = [
-        Chunk(images, rows, work / make_key(key, _state(images.take(rows))))
-        for images in sets
-        for rows in in_parts(len(images), CHUNK)
-    ]
-    todo = [chunk for chunk in chunks if not chunk.place.exists()]
     schema = pa.schema(COLUMNS | ({"class": pa.string()} if bundle.classes else {}))
-    _score(bundle, todo, schema, progress)
-    _assemble(map(Chunk.scored, chunks), schema, Path(work.location("whole")), out)
+    with staging(out) as work:
+        key = bundle.key
+        chunks = [
+            Chunk(images, rows, Artifact.at(work) / make_key(key, _state(images.take(rows))))
+            for images in sets
+            for rows in in_parts(len(images), CHUNK)
+        ]
+        todo = [chunk for chunk in chunks if not chunk.place.exists()]
+        with writing_to(out):
+            _score(bundle, todo, schema, progress)
+            _assemble(map(Chunk.scored, chunks), schema, work / "whole", out)
 
-    summary: dict[str, Any] = _summary(chunks) | {
-        "threshold": threshold,
-        "tpr": bundle.tpr,
-        "output": str(out),
-    }
-    summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
-    if settings.gallery:
-        summary["report"] = gallery.write(
-            summary["headline"], _most_unusual(chunks), store, progress
-        )
-    work.delete()
+        summary = _summary(chunks, [note for images in sets for note in images.notes])
+        summary |= {"threshold": threshold, "tpr": bundle.tpr, "output": str(out)}
+        summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
+        if settings.gallery:
+            with writing_to(gallery.file, store):
+                unusual = _most_unusual(chunks)
+                summary["report"] = gallery.write(summary["headline"], unusual, store, progress)
     return summary
 
 
@@ -162,8 +161,8 @@ def _most_unusual(chunks: list[Chunk]) -> list[tuple[dict[str, Any], ImageSet]]:
     return [(row, images.take(np.array([number]))) for row, images, number in top]
 
 
-def _summary(chunks: list[Chunk]) -> dict[str, Any]:
-    count, flagged, unreadable, notes = 0, 0, 0, []
+def _summary(chunks: list[Chunk], input_notes: list[str]) -> dict[str, Any]:
+    count, flagged, unreadable, notes = 0, 0, 0, list(dict.fromkeys(input_notes))
     for row, _, _ in _rows(chunks):
         count, flagged = count + 1, flagged + bool(row["is_ood"])
         if row["error"] is not None and (unreadable := unreadable + 1) <= NAMED:

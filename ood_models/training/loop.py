@@ -49,26 +49,24 @@ def train(job: Job) -> None:
         passes += learner.update(batch, order.batch, step, steps)
         taken = step + 1
         epoch_over = taken % order.steps_per_epoch == 0
-        if taken % math.ceil(steps / POINTS) and not epoch_over:
-            continue
-        point = _figures(learner, passes) | {"lr": recipe.lr * rate(step, steps, recipe.warmup)}
-        passes.clear()
-        if epoch_over:
-            point |= _evaluate(learner, held_out, rank, step / steps)
-        if not all(map(math.isfinite, point.values())):
-            raise UserError(
-                f"The loss stopped being finite by step {taken} of {steps}. Lower --lr from "
-                f"{recipe.lr:g}, or pass --precision float32."
-            )
-        history["points"].append({"step": taken, **point})
-        if epoch_over:
-            history["unreadable"] |= _gathered(batches.unreadable | held_out.unreadable, job)
+        if epoch_over or taken % math.ceil(steps / POINTS) == 0:
+            point = _figures(learner, passes) | {"lr": recipe.lr * rate(step, steps, recipe.warmup)}
+            passes.clear()
+            if epoch_over:
+                point |= _evaluate(learner, held_out, rank, step / steps)
+                history["unreadable"] |= _gathered(batches.unreadable | held_out.unreadable, job)
+            if not all(map(math.isfinite, point.values())):
+                raise UserError(
+                    f"The loss stopped being finite by step {taken} of {steps}. Lower --lr from "
+                    f"{recipe.lr:g}, or pass --precision float32."
+                )
+            history["points"].append({"step": taken, **point})
+            if rank == 0 and time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
+                (job.work / "history").write({HISTORY: json_bytes(history)})
+                reported = time.monotonic()
         if rank == 0 and (time.monotonic() - saved > job.save_every or (taken == stop < steps)):
             learner.save(taken, history)
             saved = time.monotonic()
-        if rank == 0 and time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
-            (job.work / "history").write({HISTORY: json_bytes(history)})
-            reported = time.monotonic()
 
     if rank == 0:
         seen = job.network.seen() | set(images.digests)

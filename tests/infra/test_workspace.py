@@ -15,6 +15,14 @@ def test_credentials_stay_out_of_what_is_recorded(monkeypatch):
     assert "hidden" not in str(error.value)
 
 
+def test_folders_that_were_open_to_others_are_closed(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOOD_HOME", str(tmp_path))
+    for name in ("mlflow", "store"):
+        (tmp_path / name).mkdir(0o755)
+    workspace.folder("mlflow/artifacts"), workspace.storage()
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o700] * 2
+
+
 def test_ray_finds_the_file_that_stops_its_cloud_probe(monkeypatch):
     from ray._common.usage import usage_lib
 

@@ -32,10 +32,10 @@ def mood_json(home, *arguments, **more):
     return json.loads(done.stdout)
 
 
-def start(home, *arguments, output):
+def start(home, *arguments, output, **more):
     with output.open("w") as file:
         command = [MOOD, *map(str, arguments)]
-        return subprocess.Popen(command, env=environment(home), stdout=file, stderr=file)
+        return subprocess.Popen(command, env=environment(home, **more), stdout=file, stderr=file)
 
 
 def wait_until(condition, seconds=240):

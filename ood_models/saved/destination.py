@@ -1,0 +1,91 @@
+"""Writing a file or folder so that it appears whole, with one writer at a time."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ood_models.errors import UserError
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def staging(target: Path, wait: bool = False) -> Iterator[Path]:
+    """The folder `.NAME.partial` beside `target`, which only this writer may use.
+
+    It holds whatever an interrupted writer left, and is removed once the block succeeds.
+    A second writer is refused, unless it may `wait`.
+    """
+    work, lock_file = (target.with_name(f".{target.name}.{end}") for end in ("partial", "lock"))
+    lock = FileLock(lock_file)
+    with writing_to(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except Timeout:
+            raise UserError(
+                f"Another run is writing {target}. Wait for it to end, or name another place."
+            ) from None
+    try:
+        with writing_to(target):
+            work.mkdir(exist_ok=True)
+        yield work
+        shutil.rmtree(work)
+    finally:
+        with suppress(OSError):
+            work.rmdir()  # Only if it is empty.
+        with suppress(OSError):
+            lock_file.unlink()  # While it is held, or the next writer's might be removed.
+        lock.release()
+
+
+@contextmanager
+def new_folder(target: Path, wait: bool = False) -> Iterator[Path]:
+    """An empty folder that replaces `target` when the block succeeds, and is otherwise removed."""
+    with staging(target, wait) as work, writing_to(target):
+        new, old = work / "new", work / "old"
+
+        def roll_back() -> None:
+            if old.exists() and not target.exists():  # It stopped between the two renames.
+                old.rename(target)
+            for each in (new, old):
+                shutil.rmtree(each, ignore_errors=True)
+
+        roll_back()
+        try:
+            new.mkdir()
+            yield new
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            roll_back()
+
+
+@contextmanager
+def writing_to(*places: str | Path) -> Iterator[None]:
+    """Name the place in an error: `write` reports a full disk with no path."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            raise OSError(error.errno, os.strerror(error.errno), fullest(*places)) from error
+        if error.errno in (errno.EACCES, errno.EROFS):
+            place = error.filename or places[0]
+            raise UserError(f"Cannot use {place}: {os.strerror(error.errno)}.") from error
+        raise
+
+
+def fullest(*places: str | Path) -> str:
+    """The place, which need not exist, whose disk has the least room. The first, in a tie."""
+
+    def room(place: str | Path) -> int:
+        path = Path(place).absolute()
+        return shutil.disk_usage(next(filter(os.path.exists, (path, *path.parents)))).free
+
+    return str(min(places, key=room))
