@@ -50,7 +50,8 @@ def one_class(cache: FeatureCache) -> None:
     features = read(cache, 51_280)
     train, test = features.take(slice(1280)), features.take(slice(1280, None))
     scores = make_detector(ONE_CLASS_DETECTOR).fit(train).score(test)
-    Measured.of({str(k): scores[test.labels == k] for k in range(CLASSES)}, "0", 0.0)
+    groups = {str(k): scores[test.labels == k] for k in range(CLASSES)}
+    Measured.of(groups, "0", {name: each > 0 for name, each in groups.items()})
 
 
 def run(options: Namespace) -> None:

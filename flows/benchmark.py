@@ -13,17 +13,18 @@ from mood.infra.hardware import hardware
 from mood.infra.tracking import Run, tracked
 from mood.tasks.classes import check_classifier, classify
 from mood.tasks.data import BenchmarkInputs, make_noise, prepare_benchmark
-from mood.tasks.detection import detect
+from mood.tasks.detection import detect_each
 from mood.tasks.features import extract_features
 from mood.tasks.results import aggregate_benchmark, provenance
 from mood.tasks.training import Trainer
 from ood_models.detectors import make_detector
+from ood_models.errors import PartialFailure
 from ood_models.fitting import ID, FeatureSet, Fitting
 from ood_models.methods import Arm
 from ood_models.networks.network import Network
 from ood_models.plans.benchmark import START
 from ood_models.reports import benchmark as report
-from ood_models.reports.records import ArmScores, Summary
+from ood_models.reports.records import ArmScores, Summary, sort_out
 from ood_models.settings import BenchmarkSettings
 from ood_models.store import Artifact
 
@@ -57,23 +58,25 @@ def evaluation(arm: Arm, seed: int, networks: tuple[Network, ...], shared: Share
         held_out = rest.pop() if images.held_out else None
         tests = dict(zip(inputs.tests, rest, strict=True))
         classes = classify(arm.recipes or (arm.name,), train, held_out, tests)
-        scores = {}
-        for spec in arm.detectors:
-            detector = make_detector(spec)
-            fitting, tested = Fitting(spec, train, seed, shared.settings.tpr, None, held_out), tests
+
+        def prepare(spec: str) -> tuple[Fitting, dict[str, FeatureSet]]:
+            detector, settings = make_detector(spec), shared.settings
+            fitting = Fitting(spec, train, seed, settings.tpr, None, held_out, trim=settings.trim)
             if "noise" in detector.needs:
-                fitting = replace(
-                    fitting, noise=features([make_noise(images.train, networks[0])])[0]
-                )
-            if detector.perturbation:
-                # It learns nothing from the training images, so they are spared the extra passes.
-                *rest, moved = features(
-                    unseen, (replace(networks[0], perturbation=detector.perturbation),)
-                )
-                fitting = replace(fitting, features=moved, held_out=moved)
-                tested = dict(zip(inputs.tests, rest, strict=True))
-            scores[spec] = detect(fitting, tested)
-        result = ArmScores(arm.name, seed, scores, extracted, classes)
+                noise = features([make_noise(images.train, networks[0])])[0]
+                fitting = replace(fitting, noise=noise)
+            if not detector.perturbation:
+                return fitting, tests
+            # It learns nothing from the training images, so they are spared the extra passes.
+            *rest, moved = features(
+                unseen, (replace(networks[0], perturbation=detector.perturbation),)
+            )
+            return replace(fitting, features=moved, held_out=moved), dict(
+                zip(tests, rest, strict=True)
+            )
+
+        scores, failed = detect_each(arm.detectors, prepare)
+        result = ArmScores(arm.name, seed, scores, extracted, failed, classes)
         summary = report.summarise({"dataset": inputs.name, "distance": inputs.distance}, [result])
         run.log(metrics=report.metrics(summary, arm.name))
     return result
@@ -93,7 +96,7 @@ def train_networks(shared: Shared) -> dict[tuple[str | None, int], Network]:
         for spec, recipe in inputs.recipes.items():
             assert each.held_out
             jobs[spec, seed] = trainer.job(recipe, last, (each.train, each.held_out), seed)
-    at_once = trainer.at_once(len(jobs))
+    at_once = trainer.at_once(len(jobs), [(job.recipe, job.network) for job in jobs.values()])
     titled = [(shared.settings.title(*key), job) for key, job in jobs.items()]
     subflows = [(t, partial(training, t, job, shared.parent, at_once)) for t, job in titled]
     outcomes = in_parallel("Networks trained", subflows, at_once) if jobs else []
@@ -113,16 +116,24 @@ def benchmark(settings: BenchmarkSettings) -> Summary:
     with tracked(f"{inputs.name} ({', '.join(settings.method)})", "benchmark") as run:
         run.log(params | {"network": inputs.arms[0].name})
         shared = Shared(settings, inputs, Trainer.of(settings, machine), run, params)
-        networks, results = train_networks(shared), []
+        networks, outcomes = train_networks(shared), []
         for arm in inputs.arms:
             for seed in settings.seed:
                 used = tuple(networks[key, seed] for key in arm.recipes or (arm.after,))
-                results.append(evaluation(arm, seed, used, shared))
+                state = evaluation(arm, seed, used, shared, return_state=True)
+                outcomes.append((arm.name, state.result(raise_on_failure=False)))
+        results, failed = sort_out(outcomes)
+        if not results and isinstance(error := outcomes[0][1], Exception):
+            raise error
         about = {
             "dataset": inputs.name,
             "distance": inputs.distance,
             "extracted": sum(result.extracted for result in results),
-            "notes": inputs.notes,
+            "failed": failed,
+            "notes": inputs.notes + [f"Network {n} failed and is left out." for n in failed],
             "provenance": params,
         }
-        return aggregate_benchmark(run, about, results)
+        summary = aggregate_benchmark(run, about, results) if results else None
+        if failed or summary is None:
+            raise PartialFailure(failed, summary, "Network")
+    return summary

@@ -70,7 +70,8 @@ def flow_command(name: str, kind: type[Options], about: str) -> None:
             annotation: Any = Annotated[list[str] if each.repeats else str, argument]
             listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
             continue
-        accepted = (list[each.type] if each.repeats else each.type) | None  # type: ignore[name-defined]
+        one = str if each.type == int | str | None else each.type  # Typer takes no unions.
+        accepted = (list[one] if each.repeats else one) | None  # type: ignore[valid-type]
         names = flag(each.name) + (f"/{flag(f'no_{each.name}')}" if each.type is bool else "")
         option: Any = Annotated[accepted, typer.Option(names, help=each.help)]
         listed.append(inspect.Parameter(each.name, keyword, default=None, annotation=option))
@@ -111,11 +112,14 @@ def export(
     detector: Annotated[str | None, typer.Option(help="The run's first if unset.")] = None,
     seed: Annotated[int | None, typer.Option(help="The run's first if unset.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a detector.")] = False,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the Python code that the run names.")
+    ] = False,
 ) -> None:
     """Save a detector from a sweep or a benchmark, as `mood fit` saves one."""
     from mood.flows import commands
 
-    commands.export(run, out, name, detector, seed, overwrite)
+    commands.export(run, out, name, detector, seed, overwrite, trust_code)
 
 
 @app.command()

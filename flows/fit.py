@@ -17,7 +17,8 @@ from ood_models.settings import FitSettings, ScoreSettings
 @entry_flow(FitSettings)
 def fit(settings: FitSettings) -> Summary:
     """Make a calibrated detector from your own images."""
-    fitting, ood = prepare_fit(settings)
+    plan = prepare_fit(settings)
+    fitting = plan.fitting
     networks, machine = fitting.features.networks, hardware(settings)
     facts = {
         "detector": fitting.detector,
@@ -26,12 +27,13 @@ def fit(settings: FitSettings) -> Summary:
     params = provenance(settings, networks[0], machine.runtime, facts)
     with tracked(Path(settings.out).name, "fit") as run:
         run.log(params)
-        lists = [each.images for each in (*fitting.sets, *ood.values())]
+        lists = [each.images for each in plan.sets]
         _, extracted = extract_features(lists, networks, machine)
+        accuracy = {"id_accuracy": fitting.accuracy()} if settings.arch else {}
         detection.fit(fitting)
         detection.calibrate(fitting)
-        about = {"extracted": extracted, "notes": [], "provenance": params}
-        return report_fit(run, about | save_detector(fitting, settings, run), fitting, ood)
+        about = {"extracted": extracted, "notes": plan.notes, "provenance": params} | accuracy
+        return report_fit(run, about | save_detector(fitting, settings, run), plan)
 
 
 @entry_flow(ScoreSettings)

@@ -11,14 +11,14 @@ from mood.flows.parallel import LIGHT_SUBFLOWS_AT_ONCE, in_parallel
 from mood.infra.hardware import hardware
 from mood.infra.tracking import Run, tracked
 from mood.tasks.data import SweepInputs, download, hold_out_class, prepare_sweep
-from mood.tasks.detection import detect, score_on_cluster
+from mood.tasks.detection import detect_each, score_on_cluster
 from mood.tasks.features import extract_features
 from mood.tasks.results import aggregate_sweep, mlflow_metrics, provenance
 from mood.tasks.training import Trainer, train_stage
 from ood_models.errors import PartialFailure
 from ood_models.fitting import ID, FeatureSet, Fitting
 from ood_models.networks.network import Network
-from ood_models.reports.records import ClassScores, Summary
+from ood_models.reports.records import ClassScores, Summary, sort_out
 from ood_models.settings import SweepSettings
 
 
@@ -38,7 +38,10 @@ class Shared:
         self, name: str, seed: int, train: FeatureSet, held_out: FeatureSet | None = None
     ) -> list[Fitting]:
         tpr = self.settings.tpr
-        return [Fitting(spec, train, seed, tpr, name, held_out) for spec in self.settings.detector]
+        return [
+            Fitting(spec, train, seed, tpr, name, held_out, trim=self.settings.trim)
+            for spec in self.settings.detector
+        ]
 
 
 @flow(name="one-class", flow_run_name="{name}", validate_parameters=False)
@@ -57,11 +60,12 @@ def one_class(name: str, seed: int, shared: Shared) -> ClassScores:
                 network = Network.load(train_stage(title, job, run, shared.at_once))
             sets, extracted = extract_features([*images, inputs.test], (network,), trainer.hardware)
         *normal, test = sets
-        scores = {f.detector: detect(f, {ID: test}) for f in shared.fittings(name, seed, *normal)}
+        fittings = {each.detector: each for each in shared.fittings(name, seed, *normal)}
+        scores, failed = detect_each(fittings, lambda spec: (fittings[spec], {ID: test}))
         run.log(
             metrics=mlflow_metrics({d: s.measured()[name].figures() for d, s in scores.items()})
         )
-    return ClassScores(name, seed, scores, extracted)
+    return ClassScores(name, seed, scores, extracted, failed)
 
 
 @entry_flow(SweepSettings)
@@ -75,7 +79,11 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
         run.log(params | {"normal_class": "(each)"})
         runs = [(name, seed) for name in inputs.classes for seed in settings.seed]
         trainer = Trainer(machine, settings.workers or 1, settings.save_every)
-        at_once = trainer.at_once(len(runs)) if inputs.recipe else LIGHT_SUBFLOWS_AT_ONCE
+        at_once = (
+            trainer.at_once(len(runs), [(inputs.recipe, inputs.network)])
+            if inputs.recipe
+            else LIGHT_SUBFLOWS_AT_ONCE
+        )
         frozen: list[FeatureSet] = []
         extracted = 0
         if not inputs.holds_out:
@@ -87,9 +95,7 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
             score_on_cluster(fittings, {ID: frozen[1]})
         subflows = [(name, partial(one_class, name, seed, shared)) for name, seed in runs]
         outcomes = in_parallel("Fitting and scoring classes", subflows, at_once)
-        pairs = zip(runs, outcomes, strict=True)
-        failed = {name: str(o) for (name, _), o in pairs if not isinstance(o, ClassScores)}
-        results = [o for o in outcomes if isinstance(o, ClassScores) and o.name not in failed]
+        results, failed = sort_out([(n, o) for (n, _), o in zip(runs, outcomes, strict=True)])
         about = {
             "dataset": source.name,
             "extracted": extracted + sum(result.extracted for result in results),

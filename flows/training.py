@@ -48,7 +48,7 @@ def run_stages(start: Start, seed: int, trainer: Trainer, parent: Run) -> dict[s
 def train(settings: TrainSettings) -> Summary:
     """Run one training stage on Ray Train."""
     source, machine = download(settings.dataset, settings), hardware(settings)
-    start, facts = prepare_training(settings, source)
+    start, facts, notes = prepare_training(settings, source)
     stage = start.stages[-1]
     params = provenance(settings, start.network, machine.runtime, facts | asdict(stage.recipe))
     with tracked(f"{stage.name} on {source.name}", "train") as run:
@@ -56,7 +56,7 @@ def train(settings: TrainSettings) -> Summary:
         trainer = Trainer.of(settings, machine)
         job = run_stages(start, settings.seed[0], trainer, run)[stage.name]
         summary = report.summarise(stage.name, source.name, job)
-        notes = unreadable_note(summary["unreadable"])
+        notes += unreadable_note(summary["unreadable"])
         summary |= {"mlflow_run_id": run.run_id, "notes": notes, "provenance": params}
         if stage.recipe.supervised:
             sets, _ = extract_features(

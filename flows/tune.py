@@ -25,7 +25,9 @@ def tune(settings: TuneSettings) -> Summary:
     params = provenance(settings, first.network, first.runtime, facts)
     with tracked(f"{settings.recipe} on {Path(settings.dataset).name}", "tune") as run:
         run.log(params)
-        trials = run_search(search, trainer.at_once(len(search.jobs)), run)
+        trials = run_search(
+            search, trainer.at_once(len(search.jobs), [(first.recipe, first.network)]), run
+        )
         summary = report.summarise(trials, first.recipe.epochs)
         config = config_file(settings, summary["best"]["settings"]).encode()
         output = run_folder(run.run_id).location("best.toml")

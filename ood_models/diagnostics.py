@@ -6,6 +6,7 @@ import numpy as np
 
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.detectors.logits import log_sum_exp, softmax
+from ood_models.errors import UserError
 from ood_models.features import Features, required, unit
 
 BINS = 15
@@ -15,6 +16,19 @@ def predicted(features: Features) -> np.ndarray:
     """The head's class for each image. A pair of networks sums its logits."""
     logits = (c.logits + (c.second.logits if c.second else 0) for c in features.chunks())
     return np.concatenate([np.empty(0, int), *(each.argmax(axis=1) for each in logits)])
+
+
+def checked_accuracy(features: Features) -> float:
+    """A classifier's accuracy. Wrong preprocessing or class order gives no error but a low one."""
+    accuracy = float(np.mean(predicted(features) == features.labels))
+    chance = 1 / len(required(features.head, "a classifier's head").weight)
+    if accuracy < chance + 0.1 * (1 - chance):
+        raise UserError(
+            f"The classifier's accuracy, {100 * accuracy:.1f}%, is near chance "
+            f"({100 * chance:.1f}%). Check --class-order, --mean, --std and --image-size against "
+            "how it was trained."
+        )
+    return accuracy
 
 
 def collapse(train: Features) -> dict[str, float]:

@@ -9,15 +9,21 @@ class UserError(ValueError):
     """A mistake that the user can fix. The message names the cause and the fix."""
 
 
-class PartialFailure(RuntimeError):
-    """Some classes failed. `summary` holds the others' results, if there are any."""
+class UntrustedCode(UserError):
+    """A stored file names Python code, and the user has not agreed to run it."""
 
-    def __init__(self, failed: dict[str, str], summary: dict[str, Any] | None) -> None:
-        super().__init__(failed, summary)
-        self.failed, self.summary = failed, summary
+
+class PartialFailure(RuntimeError):
+    """Some classes, networks or detectors failed. `summary` holds any others' results."""
+
+    def __init__(
+        self, failed: dict[str, str], summary: dict[str, Any] | None, kind: str = "Class"
+    ) -> None:
+        super().__init__(failed, summary, kind)
+        self.failed, self.summary, self.kind = failed, summary, kind
 
     def __str__(self) -> str:
-        return "\n".join(f"Class {name} failed: {why}" for name, why in self.failed.items())
+        return "\n".join(f"{self.kind} {name} failed: {why}" for name, why in self.failed.items())
 
 
 class RateExceeded(RuntimeError):

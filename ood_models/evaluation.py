@@ -1,7 +1,7 @@
-"""Calibrate a detector, score images with it, and measure the result."""
+"""Score images with a calibrated detector, and measure the result."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -9,26 +9,10 @@ import pyarrow as pa
 
 from ood_models import metrics
 from ood_models.calibration import Calibration
-from ood_models.data.split import Split
 from ood_models.detectors import Detector
-from ood_models.features import Extracted, Features, required
+from ood_models.features import Extracted
 
 METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95", "fpr95_ood", "tpr", "ood_rejected")
-
-
-def fit_rows(features: Features, split: Split | None) -> Features:
-    return features if split is None else features.take(split.fit)
-
-
-def calibrate(fitted: Detector, features: Features, split: Split | None) -> Calibration:
-    """Score each held-out image, the split's or else `features.held_out`, as one never seen."""
-    if split is None:
-        return Calibration(fitted.score(required(features.held_out, "held-out images")))
-    scores = []
-    for fit, held_out in split.folds:
-        detector = replace(fitted).fit(features.take(fit)) if split.cross_fitted else fitted
-        scores.append(detector.score(features.take(held_out)))
-    return Calibration(np.concatenate(scores))
 
 
 def score_table(
@@ -40,9 +24,7 @@ def score_table(
         {
             "id": pa.array(images.ids, pa.string()),
             "label": pa.array(images.classes, pa.string()).take(images.labels),
-            "score": scores,
-            "p_value": calibration.p_values(scores),
-            "is_ood": scores > calibration.threshold(tpr),
+            **calibration.decide(scores, extracted.features, tpr),
         }
     )
 
@@ -54,37 +36,47 @@ class Measured:
     values: dict[str, float]
     against: dict[str, float]
     replicates: list[float]
+    weights: dict[str, float]  # for each group, the share of that mean which one image decides
 
     @classmethod
-    def of(cls, groups: Mapping[str, np.ndarray], normal: str, threshold: float) -> Self:
-        """AUROC weighs the OOD groups equally, as the paper does; the rest pool their images."""
+    def of(
+        cls, groups: Mapping[str, np.ndarray], normal: str, flagged: Mapping[str, np.ndarray]
+    ) -> Self:
+        """From each group's scores, and which of its images were flagged.
+
+        AUROC weighs the OOD groups equally, as the paper does; the rest pool their images.
+        """
         others = {name: scores for name, scores in groups.items() if name != normal}
         against = {name: metrics.auroc(groups[normal], scores) for name, scores in others.items()}
         ood = np.concatenate(list(others.values()))
         values = {
             "auroc": float(np.mean(list(against.values()))),
             **metrics.separation(groups[normal], ood),
-            "tpr": float(np.mean(groups[normal] <= threshold)),
-            "ood_rejected": float(np.mean(ood > threshold)),
+            "tpr": float(np.mean(~flagged[normal])),
+            "ood_rejected": float(np.concatenate([flagged[name] for name in others]).mean()),
         }
-        return cls(values, against, metrics.bootstrap_auroc(groups, normal).tolist())
+        weights = {name: 1 / (len(others) * len(scores)) for name, scores in others.items()}
+        weights[normal] = 1 / len(groups[normal])
+        return cls(values, against, metrics.bootstrap_auroc(groups, normal).tolist(), weights)
 
     @classmethod
     def mean(cls, parts: Sequence["Measured"]) -> Self:
         """Over classes, OOD sets or seeds. Replicates are paired, so they average too."""
         names = dict.fromkeys(name for part in parts for name in part.against)
+        groups = {name for part in parts for name in part.weights}
         return cls(
             {key: float(np.mean([part.values[key] for part in parts])) for key in METRICS},
             {n: float(np.mean([p.against[n] for p in parts if n in p.against])) for n in names},
             np.mean([part.replicates for part in parts], axis=0).tolist(),
+            {n: sum(part.weights.get(n, 0) for part in parts) / len(parts) for n in groups},
         )
 
     def figures(self) -> dict[str, float]:
-        return (
-            {"auroc": self.values["auroc"]}
-            | metrics.interval(np.array(self.replicates))
-            | self.values
+        auroc, weight = self.values["auroc"], max(self.weights.values())
+        low, high = metrics.interval(
+            auroc, np.array(self.replicates), weight * auroc, weight * (1 - auroc)
         )
+        return {"auroc": auroc, "auroc_low": max(low, 0), "auroc_high": min(high, 1)} | self.values
 
 
 def over_seeds(runs: Sequence[Measured]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from ood_models.networks.runtime import Runtime
 from ood_models.progress import Progress, silent
 from ood_models.store import Artifact, make_key
 
-VERSION = 3  # Raise it when a change to decoding, resizing or the forward pass changes features.
+VERSION = 4  # Raise it when a change to decoding, resizing or the forward pass changes features.
 SHARD_ROWS, SHARD_SECONDS = 8192, 20.0
 
 

@@ -82,17 +82,6 @@ class Features:
         for start in range(0, len(self), CHUNK_ROWS):
             yield self.take(slice(start, start + CHUNK_ROWS))
 
-    def copies(self) -> np.ndarray:
-        """A number for each row, shared by rows that differ only by float32's rounding."""
-        from scipy.spatial import KDTree  # Slow, and scoring never needs it.
-
-        # A few random directions tell all other rows apart, and a tree is quick in so few.
-        directions = np.random.default_rng(0).normal(size=(self.embeddings.shape[1], 6))
-        sketches = [np.empty((0, 6)), *(unit(c.embeddings) @ directions for c in self.chunks())]
-        distinct, copy_of = np.unique(np.vstack(sketches), axis=0, return_inverse=True)
-        _, near = KDTree(distinct).query(distinct, 8, distance_upper_bound=2e-5)
-        return near.min(axis=1)[copy_of]
-
 
 def required(value: T | None, what: str) -> T:
     if value is None:

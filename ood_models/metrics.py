@@ -1,5 +1,6 @@
 """How well scores separate in-distribution (ID) images from OOD ones. All are fractions."""
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 
@@ -54,10 +55,17 @@ def bootstrap_auroc(groups: Mapping[str, np.ndarray], normal: str) -> np.ndarray
     return np.concatenate(replicates)
 
 
-def interval(replicates: np.ndarray) -> dict[str, float]:
-    """The 95% percentile interval."""
+def interval(
+    estimate: float, replicates: np.ndarray, down: float, up: float
+) -> tuple[float, float]:
+    """The 95% percentile interval, widened for the mistakes that the sample happens to lack.
+
+    Resampling cannot draw an image worse than those seen, so with few mistakes it is too narrow.
+    One new image could move the estimate `down` or `up`; twice that is added in quadrature.
+    """
     low, high = np.quantile(replicates, [0.025, 0.975]).tolist()
-    return {"auroc_low": low, "auroc_high": high}
+    below, above = math.hypot(estimate - low, 2 * down), math.hypot(high - estimate, 2 * up)
+    return estimate - below, estimate + above
 
 
 def _ranks(ordered: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

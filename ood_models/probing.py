@@ -1,12 +1,13 @@
 """One call from images to features, logits and head weights."""
 
 import tempfile
+import warnings
 from typing import Any
 
 import numpy as np
 
 from ood_models.data.decode import UnreadableImage
-from ood_models.data.inputs import Images, encoded_images
+from ood_models.data.inputs import Images, image_set
 from ood_models.errors import UserError
 from ood_models.features import Features
 from ood_models.networks.encoder import Encoder
@@ -25,13 +26,15 @@ def features_of(images: Images, arch: str | None = None, **settings: Any) -> Fea
     chosen = ClassifierSettings.of(**settings)
     runtime = choose_runtime(chosen.device, chosen.precision)
     with tempfile.TemporaryDirectory() as store:
+        listed = image_set(images, store)
         if arch:
-            network = own_classifier(chosen, arch, chosen.class_order, store)
+            network = own_classifier(chosen, arch, listed, chosen.class_order, store)
         else:
-            network = starting_network(chosen, None, 0, store, silent)
-        names, encoded = encoded_images(images)
-        rows = list(Encoder(network, runtime).embed(encoded))
-        for name, row in zip(names, rows, strict=True):
+            network = starting_network(chosen, None, listed, 0, store, silent)
+        for note in network.notes:
+            warnings.warn(note, stacklevel=2)
+        rows = list(Encoder(network, runtime).embed(listed.encoded()))
+        for name, row in zip(listed.ids, rows, strict=True):
             if isinstance(row, UnreadableImage):
                 raise UserError(f"{name} is unreadable: {row}.")
         return Features(

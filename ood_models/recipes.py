@@ -8,6 +8,8 @@ from ood_models.errors import UserError, unknown
 from ood_models.specs import read_options
 
 Augmentation = Literal["none", "shift", "resized-crop"]
+Scale = Literal["cifar", "photographs", "imagenet"]
+"""Images of up to 64 px; larger ones; and larger ones in about ImageNet's numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,13 +113,13 @@ class Situation:
     preset: str = "default"
     from_scratch: bool = False
     one_class: bool = False
-    imagenet: bool = False
+    scale: Scale = "cifar"
 
     def schedule(self, recipe: str) -> str:
         if self.preset == "tiny" or recipe == "tokenizer":
             return "tiny" if self.preset == "tiny" else "tokenizer"
         if self.from_scratch and recipe in DML_RECIPES:
-            full = "dml-imagenet" if self.imagenet else "dml-cifar"
+            full = "dml-imagenet" if self.scale == "imagenet" else "dml-cifar"
             return "dml-short" if self.preset == "fast" else full
         if self.from_scratch:
             return "from-scratch"
@@ -125,7 +127,7 @@ class Situation:
             return "keep-pretraining"
         one_class = self.one_class and recipe == "finetune"
         if self.preset == "paper":
-            multi_class = "paper-imagenet" if self.imagenet else "paper-cifar"
+            multi_class = "paper-cifar" if self.scale == "cifar" else "paper-imagenet"
             return "paper-one-class" if one_class else multi_class
         return "one-class" if one_class else "finetune"
 

@@ -1,16 +1,15 @@
 """The short texts that name a detector, a recipe or a piece of the user's own code."""
 
 import importlib
-import importlib.util
 import json
 import sys
 import threading
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UntrustedCode, UserError, unknown
 
 _importing = threading.RLock()
 
@@ -42,34 +41,70 @@ def read_options(spec: str, listed: str, kind: type) -> dict[str, Any]:
     return options
 
 
-def code_file(spec: str) -> Path | None:
-    """The file that `file.py:name` means. None for any other text."""
-    file, found, _ = spec.partition(".py:")
-    return Path(f"{file}.py").expanduser().absolute() if found else None
+@dataclass(frozen=True)
+class UserCode:
+    """An object in the user's Python file or module, from `file.py:name` or `module:name`.
+
+    `load` is the only way in which such code runs, so a spec that does not parse runs none.
+    """
+
+    source: str  # the file's path, or the module's name
+    name: str
+    options: str = ""  # what follows a further colon
+
+    @classmethod
+    def parse(cls, spec: str, modules: bool = False) -> Self | None:
+        """None if `spec` names no code. Without `modules`, `a:b` is a name with options."""
+        source, found, rest = spec.partition(".py:")
+        if found:
+            source += ".py"
+        elif modules and ":" in spec:
+            source, _, rest = spec.partition(":")
+        else:
+            return None
+        name, _, options = rest.partition(":")
+        return cls(source, name, options)
+
+    @property
+    def file(self) -> Path | None:
+        return Path(self.source).expanduser().absolute() if self.source.endswith(".py") else None
+
+    def spec_at(self, file: str | Path) -> str:
+        """The spec of the same object and options in another copy of the file."""
+        return str(replace(self, source=str(file)))
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, (self.source, self.name, self.options)))
+
+    def load(self) -> Any:
+        """Run the file or import the module, and return the object."""
+        try:
+            with _importing:
+                if self.file:
+                    return getattr(_run_file(self.file, code_version(str(self))), self.name)
+                return getattr(importlib.import_module(self.source), self.name)
+        except Exception as error:
+            raise UserError(f"Cannot load {self}: {type(error).__name__}: {error}") from error
+
+
+def require_trust(code: UserCode | None, trusted: bool) -> None:
+    """Refuse code that a stored file names, unless the user has agreed to run it."""
+    if code and not trusted:
+        raise UntrustedCode(
+            f"This was saved with its author's code ({code}). If you trust it, pass --trust-code."
+        )
 
 
 def absolute(spec: str) -> str:
-    """The same text, naming any file so that it is found from anywhere."""
-    file = code_file(spec)
-    return f"{file}:{spec.partition('.py:')[2]}" if file else spec
+    """The same spec, naming any file so that it is found from anywhere."""
+    code = UserCode.parse(spec)
+    return code.spec_at(code.file) if code and code.file else spec
 
 
 def code_version(spec: str) -> str:
-    """Changes when the user's file does."""
-    file = code_file(spec)
-    return sha256(file.read_bytes()).hexdigest() if file else ""
-
-
-def load_object(spec: str) -> Any:
-    """Run the user's `file.py:name`, or import `module:name`."""
-    where, _, name = spec.rpartition(":")
-    try:
-        with _importing:
-            file = code_file(spec)
-            module = _run_file(file, code_version(spec)) if file else importlib.import_module(where)
-        return getattr(module, name)
-    except Exception as error:
-        raise UserError(f"Cannot load {spec}: {type(error).__name__}: {error}") from error
+    """The checksum of the file that `spec` names, or an empty text if it names none."""
+    code = UserCode.parse(spec)
+    return sha256(code.file.read_bytes()).hexdigest() if code and code.file else ""
 
 
 def _run_file(file: Path, version: str) -> Any:

@@ -23,7 +23,7 @@ from pyarrow import fs
 
 from ood_models.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 
@@ -123,10 +123,10 @@ class Artifact:
         return True
 
     def names(self) -> list[str]:
-        return list(self._checksums())
+        return list(self.checksums())
 
     def read(self, name: str) -> bytes:
-        expected = self._checksums().get(name)
+        expected = self.checksums().get(name)
         data = self._bytes(name)
         if checksum(data) != expected:
             raise MissingArtifact(f"{self.location(name)} is damaged")
@@ -160,6 +160,8 @@ class Artifact:
         return [self / name for name in sorted(folders)]
 
     def _path(self, name: str = "") -> str:
+        if ".." in f"{self.key}/{name}".split("/"):  # Keys and names may come from stored files.
+            raise UserError(f"{self.key}/{name} points outside {_open(self.store)[1]}.")
         return "/".join(filter(None, [_open(self.store)[1].rstrip("/"), self.key, name]))
 
     def _bytes(self, name: str) -> bytes:
@@ -169,7 +171,8 @@ class Artifact:
         except FileNotFoundError:
             raise MissingArtifact(f"{self.location(name)} is missing") from None
 
-    def _checksums(self) -> dict[str, str]:
+    def checksums(self) -> dict[str, str]:
+        """Each file's SHA-256, which `read` holds it to."""
         try:
             manifest = json.loads(self._bytes(MANIFEST))
             version, files = manifest["format"], manifest["files"]

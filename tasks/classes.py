@@ -8,7 +8,6 @@ from mood.infra.terminal import say
 from mood.tasks.options import RETRIED
 from ood_models import diagnostics
 from ood_models.detectors.mahalanobis import ClassMahalanobis
-from ood_models.errors import UserError
 from ood_models.fitting import ID, VERSION, FeatureSet
 from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
 
@@ -16,18 +15,11 @@ from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
 @task(**RETRIED)
 def check_classifier(test: FeatureSet) -> None:
     """Wrong preprocessing or class order gives no error, only a useless classifier."""
-    features, network = test.load().features, test.networks[0]
-    accuracy = float(np.mean(diagnostics.predicted(features) == features.labels))
-    steps = network.preprocessing
-    say(
-        f"ID accuracy {100 * accuracy:.2f}% ({steps.size} px, {steps.interpolation}, "
-        f"{'centre crop' if steps.crop else 'whole image'}, mean {steps.mean}, std {steps.std})"
-    )
-    chance = 1 / len(network.classes)
-    if accuracy < chance + 0.1 * (1 - chance):
-        raise UserError(
-            f"The classifier's accuracy is near chance ({100 * chance:.1f}%). Check --class-order, "
-            "--mean, --std and --image-size against how it was trained."
+    steps = test.networks[0].preprocessing
+    if (accuracy := test.accuracy()) is not None:
+        say(
+            f"ID accuracy {100 * accuracy:.2f}% ({steps.sides} px, {steps.interpolation}, "
+            f"{'centre crop' if steps.crop else 'whole image'}, mean {steps.mean}, std {steps.std})"
         )
 
 

@@ -25,10 +25,6 @@ from ood_models.recipes import Recipe
 from ood_models.settings import BenchmarkSettings, Settings, SweepSettings, TrainSettings
 from ood_models.store import Artifact
 
-LABEL_LEAK = (
-    "Label leak: this backbone was trained with ImageNet's labels, which include these classes. "
-    "The result overstates what it can do on unseen ones."
-)
 Pair = tuple[Artifact, Artifact]
 """Images to train on, and images held out from that."""
 
@@ -77,7 +73,7 @@ def prepare_sweep(settings: SweepSettings, source: Source) -> SweepInputs:
     train, test = _listed(data.train, data.test)
     facts = {"superclasses": data.superclasses, "label_leak": plan.label_leak}
     facts |= _facts(train=data.train, test=data.test)
-    notes = ([LABEL_LEAK] if plan.label_leak else []) + _overlap(data.train, data.test)
+    notes = plan.notes + _overlap(data.train, data.test)
     return SweepInputs(
         train, test, plan.classes, plan.network, plan.recipe, plan.holds_out, facts, notes
     )
@@ -99,10 +95,12 @@ class Start:
 
 
 @task(**RETRIED)
-def prepare_training(settings: TrainSettings, source: Source) -> tuple[Start, dict[str, Any]]:
+def prepare_training(
+    settings: TrainSettings, source: Source
+) -> tuple[Start, dict[str, Any], list[str]]:
     plan = plan_train(settings, source, hardware(settings), workspace.storage(), progress)
     start = Start(plan.network, plan.stages, _pair(plan.train, plan.held_out), plan.tokenizer)
-    return start, _facts(train=plan.train, held_out=plan.held_out)
+    return start, _facts(train=plan.train, held_out=plan.held_out), plan.notes
 
 
 @dataclass(frozen=True)
@@ -137,7 +135,7 @@ def prepare_benchmark(settings: BenchmarkSettings) -> BenchmarkInputs:
         seeds[seed] = SeedInputs(start, parts.train.save(workspace.storage()), held_out)
     train = plan.seeds[settings.seed[0]].train
     listed = dict(zip(tests, _listed(*tests.values()), strict=True))
-    facts = _facts(train=train, test=plan.test)
+    facts = _facts(train=train, test=plan.test) | {"known_as": plan.known_as}
     facts["ood_images"] = [f"{name}: {len(images)}" for name, images in plan.ood.items()]
     facts["ood_fingerprints"] = [images.fingerprint for images in plan.ood.values()]
     notes = plan.notes + _overlap(train, plan.test)

@@ -1,12 +1,14 @@
 """Fit, calibrate and score."""
 
+from collections.abc import Callable, Iterable
+
 from prefect import task
 
 from mood.infra import remote
 from mood.tasks.options import ONCE, RETRIED
 from ood_models.fitting import FeatureSet, Fitting
 from ood_models.reports.records import Scored
-from ood_models.specs import code_file
+from ood_models.specs import UserCode
 from ood_models.store import Artifact
 
 
@@ -33,12 +35,27 @@ def detect(fitting: Fitting, tests: dict[str, FeatureSet]) -> Scored:
     return Scored(fitting, tests)
 
 
+def detect_each(
+    specs: Iterable[str], prepare: Callable[[str], tuple[Fitting, dict[str, FeatureSet]]]
+) -> tuple[dict[str, Scored], dict[str, str]]:
+    """Each detector's scores, and why any has none. If all fail, the first error is raised."""
+    scores, errors = {}, {}
+    for spec in specs:
+        try:
+            scores[spec] = detect(*prepare(spec))
+        except Exception as error:
+            errors[spec] = error
+    if not scores:
+        raise next(iter(errors.values()))
+    return scores, {spec: str(error) for spec, error in errors.items()}
+
+
 @task(**ONCE)
 def score_on_cluster(fittings: list[Fitting], tests: dict[str, FeatureSet]) -> None:
     """Do the three tasks above for many fittings at once, so that they find their results cached.
 
     A detector from the user's own file is left out, since only this machine has the file.
     """
-    todo = [f for f in fittings if not code_file(f.detector) and not f.scores(tests).exists()]
-    if todo:
+    built_in = [each for each in fittings if not UserCode.parse(each.detector)]
+    if todo := [each for each in built_in if not each.scores(tests).exists()]:
         remote.counted("mood.infra.ray_work:score", (todo, tests), "Scoring on Ray", len(todo))

@@ -35,7 +35,8 @@ def provenance(
     return {
         **{name: value for name, value in asdict(settings).items() if value is not None},
         "backbone": network.name,
-        "image_size": network.preprocessing.size,
+        "image_size": network.preprocessing.sides,
+        "pixel_range": network.preprocessing.pixel_range,
         "crop": network.preprocessing.crop,
         "interpolation": network.preprocessing.interpolation,
         "device": runtime.device,
@@ -74,9 +75,12 @@ def publish(
     summary = summary | ({"scores": folder.location(SCORES)} if bulk else {})
     files = {**files, "summary.json": json_bytes(summary)}
     folder.write(files | dict(bulk or {}))
-    run.log(metrics=metrics, tags={"results": folder.location()})
+    notes = {"notes": " ".join(summary["notes"])} if summary["notes"] else {}
+    run.log(metrics=metrics, tags={"results": folder.location()} | notes)
     run.log_files(files)
-    create_markdown_artifact(markdown(tables, summary["headline"]), description="Results")
+    create_markdown_artifact(
+        markdown(tables, summary["headline"], summary["notes"]), description="Results"
+    )
     return summary
 
 
@@ -122,7 +126,7 @@ def aggregate_benchmark(run: Run, about: Summary, results: list[ArmScores]) -> S
     sets = [each for result in results for each in result.sets]
     summary = completed(run, benchmark.summarise(about, results), sets)
     files, tables = benchmark.files(summary, results), benchmark.tables(summary)
-    metrics = benchmark.metrics(summary, results[0].name)
+    metrics = None if about["failed"] else benchmark.metrics(summary, results[0].name)
     return publish(
         run, summary, files, metrics, tables, _bulk(results, benchmark.score_tables(results))
     )

@@ -13,8 +13,8 @@ from mood.infra.tracking import Run
 from mood.tasks.data import download
 from mood.tasks.options import ONCE, RETRIED
 from mood.tasks.results import completed, publish
-from ood_models.fitting import FeatureSet, Fitting
-from ood_models.plans.fit import plan_saved_fit
+from ood_models.fitting import Fitting
+from ood_models.plans.fit import FitPlan, plan_saved_fit
 from ood_models.reports import fit
 from ood_models.reports.records import Summary
 from ood_models.saved.batch import score_files
@@ -23,7 +23,7 @@ from ood_models.settings import FitSettings, ScoreSettings
 
 
 @task(**RETRIED)
-def prepare_fit(settings: FitSettings) -> tuple[Fitting, dict[str, FeatureSet]]:
+def prepare_fit(settings: FitSettings) -> FitPlan:
     find = partial(download, settings=settings)
     return plan_saved_fit(settings, find, hardware(settings), workspace.storage(), progress)
 
@@ -31,7 +31,7 @@ def prepare_fit(settings: FitSettings) -> tuple[Fitting, dict[str, FeatureSet]]:
 @task(**ONCE)
 def save_detector(fitting: Fitting, settings: FitSettings, run: Run) -> Summary:
     bundle, folder = (
-        bundle_of(record(fitting), workspace.storage()),
+        bundle_of(record(fitting), workspace.storage(), trust_code=True),
         Path(settings.out).expanduser().absolute(),
     )
     with progress("Saving the detector", None):
@@ -43,16 +43,9 @@ def save_detector(fitting: Fitting, settings: FitSettings, run: Run) -> Summary:
 
 
 @task(**RETRIED)
-def report_fit(run: Run, about: Summary, fitting: Fitting, ood: dict[str, FeatureSet]) -> Summary:
-    summary, files = fit.report(fitting, ood, completed(run, about, [*fitting.sets, *ood.values()]))
-    images = sum(row["images"] for row in summary["classes"])
-    metrics = {
-        "false_alarms": sum(r["false_alarms"] * r["images"] for r in summary["classes"]) / images
-    }
-    metrics |= {
-        f"{row['name']}/{key}": row[key] for row in summary["ood"] for key in ("caught", "auroc")
-    }
-    return publish(run, summary, files, metrics, fit.tables(summary))
+def report_fit(run: Run, about: Summary, plan: FitPlan) -> Summary:
+    summary, files = fit.report(plan, completed(run, about, plan.sets))
+    return publish(run, summary, files, fit.metrics(summary), fit.tables(summary))
 
 
 @task(**RETRIED)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.calibration import images_needed
+from ood_models.calibration import images_needed, is_rare
 from ood_models.data.imageset import ImageSet
+from ood_models.data.lookalikes import lookalikes
 from ood_models.errors import UserError
 from ood_models.store import checksum
 
@@ -20,16 +21,23 @@ FEWEST_TO_TRAIN = 8
 class Split:
     """Row numbers. The final detector is fitted on `fit`.
 
-    Each fold is (rows to fit on, rows to score for calibration). A plain hold-out has one fold,
-    which fits on `fit`. Cross-fitting has several, and `fit` is then every row.
+    Each fold is (rows to fit on, rows to score). The scores of the first `shared` folds set the
+    threshold: one fold in a plain hold-out, all in cross-fitting. Any further folds score only the
+    rare classes, for their own thresholds.
     """
 
     fit: np.ndarray
     folds: list[tuple[np.ndarray, np.ndarray]]
+    shared: int
 
     @property
     def cross_fitted(self) -> bool:
-        return len(self.folds) > 1
+        return self.shared > 1
+
+    def without(self, left_out: np.ndarray) -> "Split":
+        """The rows where `left_out` is true are never fitted on, but are still scored."""
+        folds = [(fit[~left_out[fit]], scored) for fit, scored in self.folds]
+        return Split(self.fit[~left_out[self.fit]], folds, self.shared)
 
 
 def fewest_to_cross_fit(to_fit: int) -> int:
@@ -50,23 +58,32 @@ def fold_numbers(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarra
     return fold[member_of]
 
 
-def make_split(groups: np.ndarray, labels: np.ndarray, seed: int, tpr: float) -> Split:
+def make_split(
+    groups: np.ndarray, labels: np.ndarray, seed: int, tpr: float, cross_fits: bool = True
+) -> Split:
     """Hold out a tenth of each class, or cross-fit where a tenth is too few to calibrate.
 
     A group, such as the copies of an image, stays on one side and counts once for calibration.
+    Unless the detector `cross_fits`, the final one is fitted on no more than the folds' are.
     """
     first, needed = np.sort(np.unique(groups, return_index=True)[1]), fewest_images(tpr)
     if len(first) < needed:
         raise UserError(
             f"{len(first)} distinct readable images cannot calibrate a threshold that keeps "
-            f"{tpr:g} of them; it takes {needed}, where a group or a set of copies counts as "
+            f"{tpr:g} of them; it takes {needed}, where a group or a set of near-copies counts as "
             "one. Add images or lower --tpr."
         )
     fold = fold_numbers(groups, labels, seed)
-    folds = [(np.flatnonzero(fold != k), first[fold[first] == k]) for k in np.unique(fold)]
-    if len(first) // FOLDS >= max(SMALLEST_HOLDOUT, needed):
-        return Split(folds[0][0], folds[:1])
-    return Split(np.arange(len(groups)), folds)
+    if not cross_fits and len(first) >= 2 * needed:
+        merged = np.searchsorted(np.bincount(fold[first]).cumsum(), needed)
+        fold = np.where(fold <= merged, 0, fold)
+    elif len(first) // FOLDS < max(SMALLEST_HOLDOUT, needed):
+        folds = [(np.flatnonzero(fold != k), first[fold[first] == k]) for k in np.unique(fold)]
+        return Split(np.arange(len(groups)) if cross_fits else folds[0][0], folds, len(folds))
+    fit, counts = np.flatnonzero(fold != 0), np.bincount(labels[first])
+    rare = first[(is_rare(counts) & (counts < FOLDS * SMALLEST_HOLDOUT))[labels[first]]]
+    further = [(np.flatnonzero(fold != k), rare[fold[rare] == k]) for k in set(fold[rare]) - {0}]
+    return Split(fit, [(fit, first[fold[first] == 0]), *further], 1)
 
 
 def hold_out(
@@ -75,7 +92,10 @@ def hold_out(
     """Images to train on, and distinct ones to calibrate on, of which none is in `seen`.
 
     A trained network cannot be cross-fitted, so a small set gives up more than a tenth.
+    Near-copies stay on one side.
     """
+    if len(np.unique(numbers := lookalikes(images))) < len(np.unique(images.digests)):
+        images = images.grouped(numbers.astype(str).tolist())
     distinct, first = np.unique(images.groups, return_index=True)
     order = _shuffled(distinct, images.labels[first], seed)
     known = {

@@ -7,7 +7,7 @@ from ood_models.detectors.knn import KNN
 from ood_models.detectors.local import LocalMahalanobis
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError, unknown
-from ood_models.specs import code_file, load_object, read_options
+from ood_models.specs import UserCode, read_options
 
 DETECTORS: dict[str, type[Detector]] = {
     "mahalanobis": mahalanobis.Mahalanobis,
@@ -38,12 +38,12 @@ DETECTORS: dict[str, type[Detector]] = {
 
 def make_detector(spec: str) -> Detector:
     """An unfitted detector from `name` or `file.py:Class`, then any `:option=value,…`."""
-    if file := code_file(spec):
-        name, _, listed = spec.partition(".py:")[2].partition(":")
-        kind = load_object(f"{file}:{name}")
+    if code := UserCode.parse(spec):
+        kind, listed = code.load(), code.options
         if not (isinstance(kind, type) and issubclass(kind, Detector)) or kind.__abstractmethods__:
             raise UserError(
-                f"{name} in {file} must subclass ood_models.detectors.Detector and define _score."
+                f"{code.name} in {code.file} must subclass ood_models.detectors.Detector and "
+                "define _score."
             )
     else:
         name, _, listed = spec.partition(":")

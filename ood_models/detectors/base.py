@@ -31,6 +31,14 @@ class Detector(ABC):
         return 2
 
     @property
+    def cross_fits(self) -> bool:
+        """Whether fitting on more images is known not to raise the scores of fresh ones.
+
+        Only then may a threshold from cross-fitting serve a detector that is fitted on all images.
+        """
+        return False
+
+    @property
     def perturbation(self) -> tuple[float, float] | None:
         """If set, the features must be those of images moved by ODIN's step."""
         return None

@@ -83,6 +83,10 @@ class KNN(Detector):
     def fewest_images(self) -> int:
         return self.k
 
+    @property
+    def cross_fits(self) -> bool:
+        return True
+
     def _fit(self, features: Features) -> State:
         return {"bank": bank_of(features)}
 

@@ -27,6 +27,10 @@ class Mahalanobis(Detector):
         if self.shrinkage is not None and not 0 <= self.shrinkage <= 1:
             raise UserError(f"shrinkage must be from 0 to 1, not {self.shrinkage}.")
 
+    @property
+    def cross_fits(self) -> bool:
+        return self.shrinkage != 0
+
     def _rows(self, features: Features) -> np.ndarray:
         return unit(features.embeddings) if self.normalise else features.embeddings.astype(float)
 

@@ -3,17 +3,23 @@
 import inspect
 import re
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import timm
 import torch
+import torchvision
 from torch import nn
 
-from ood_models.errors import UserError
-from ood_models.specs import load_object
+from ood_models.errors import UserError, unknown
+from ood_models.specs import UserCode, require_trust
 
 OWN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
 """Examples: `wrn-DEPTH-WIDTH` and `vit-DEPTH-WIDTH` take other numbers too."""
+
+TORCHVISION = "torchvision.models:"
+# The arguments through which timm or torchvision would open a file or make a connection.
+LOADING_ARGUMENTS = re.compile("pretrained|checkpoint|cache|weights")
 
 
 def own_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
@@ -35,16 +41,35 @@ def own_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
     return "vit_tiny_patch16_224", shape | {"img_size": 32, "patch_size": 4, "global_pool": "avg"}
 
 
+def user_factory(architecture: str) -> UserCode | None:
+    """The code that `create` runs for this name. None for our models, timm's and torchvision's."""
+    if architecture in (TORCHVISION + name for name in torchvision.models.list_models()):
+        return None
+    return UserCode.parse(architecture, modules=True)
+
+
+def check_stored(architecture: str, args: Mapping[str, Any], trust_code: bool) -> None:
+    """Refuse a description from a file if building it would do more than make a model."""
+    require_trust(user_factory(architecture), trust_code)
+    if loading := [name for name in args if LOADING_ARGUMENTS.search(name)]:
+        raise UserError(f"A stored model must not have the argument {loading[0]}.")
+
+
 def create(architecture: str, args: dict[str, Any]) -> nn.Module:
+    """The model, with random weights."""
     if architecture == "wrn":
         return WideResNet(**args)
     if architecture == "resnet34-32":
         model: Any = timm.create_model("resnet34", **args)
         model.conv1, model.maxpool = _conv(3, 64, 3), nn.Identity()
         return model
-    if ":" not in architecture:
+    if not (code := user_factory(architecture)):
+        if architecture.startswith(TORCHVISION):
+            return torchvision.models.get_model(architecture.removeprefix(TORCHVISION), **args)
+        if not timm.is_model(architecture):
+            raise unknown("architecture", architecture, timm.list_models())
         return timm.create_model(architecture, **args)
-    factory = load_object(architecture)
+    factory = code.load()
     try:
         takes = inspect.signature(factory).parameters.values()
         counts = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in takes)
@@ -54,6 +79,17 @@ def create(architecture: str, args: dict[str, Any]) -> nn.Module:
             f"{architecture} must return a model when called with num_classes or with nothing. "
             f"It raised {type(error).__name__}: {error}"
         ) from error
+
+
+def load_weights(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    """Load strictly, except that the first convolution may have been made to take one channel."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            weight = state.get(f"{name}.weight")
+            if weight is not None and weight.shape == layer.weight[:, :1].shape:
+                layer.weight = nn.Parameter(layer.weight[:, :1].clone())
+            break
+    model.load_state_dict(state)
 
 
 def unfuse_attention(model: nn.Module) -> None:

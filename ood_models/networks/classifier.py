@@ -1,19 +1,22 @@
 """A classifier that the user trained, parted into a backbone and a head."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from ood_models.errors import UserError, some
 from ood_models.features import Head
-from ood_models.networks.architectures import create
-from ood_models.networks.network import Network
+from ood_models.networks.architectures import create, load_weights
+from ood_models.networks.checkpoints import read_weights
+from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.resolve import describe
-from ood_models.networks.weights import fingerprint, read_weights
+from ood_models.networks.weights import file_checksum
 from ood_models.specs import absolute
 from ood_models.store import Artifact, make_key
 
@@ -27,25 +30,22 @@ def import_classifier(
     else:
         network = describe(arch, preprocessing.size)
     path, args = Path(checkpoint).expanduser(), network.model_args | {"num_classes": len(classes)}
-    network = replace(
-        network,
-        fingerprint=fingerprint(path),
-        preprocessing=preprocessing,
-        model_args=args,
-        classes=tuple(classes),
-    )
-    model = create(network.architecture, args).eval()
-    place = Artifact(store, f"networks/{make_key(network, network.identity)}")
-    if place.exists():
-        return Network.load(place)
+    if "img_size" in args and preprocessing.width:
+        args["img_size"] = list(preprocessing.shape)
+    checksum, model = file_checksum(path), create(network.architecture, args).eval()
+    weights = read_weights(path, model.state_dict())
     try:
-        model.load_state_dict(_unprefixed(read_weights(path), model))
+        load_weights(model, weights.state)
     except RuntimeError as error:
         reason = " ".join(str(error).split())[:300]
         raise UserError(
             f"{path} does not fit {arch} with {len(classes)} classes: {reason}"
         ) from error
-    name, layer = _last_layer(model, arch, preprocessing.size)
+    if not _takes(model, preprocessing) and _takes(model, grey := preprocessing.for_grey()):
+        if len(set(preprocessing.mean)) > 1 or len(set(preprocessing.std)) > 1:
+            raise UserError(f"{arch} takes one channel, so --mean and --std take one value.")
+        preprocessing = grey
+    name, layer = _last_layer(model, arch, preprocessing)
     if layer.out_features != len(classes):
         raise UserError(
             f"{arch} has {layer.out_features} outputs, and the classes are: {some(classes)}. "
@@ -54,24 +54,36 @@ def import_classifier(
     bias = torch.zeros(len(classes)) if layer.bias is None else layer.bias
     head = Head(layer.weight.detach().numpy(), bias.detach().numpy())
     model.set_submodule(name, nn.Identity())
-    return replace(network, head_layer=name).save(place, model, head)
+    network = replace(
+        network,
+        fingerprint=checksum,
+        preprocessing=preprocessing,
+        model_args=args,
+        classes=tuple(classes),
+        head_layer=name,
+        averaged=weights.averaged,
+    )
+    place = Artifact(store, f"networks/{make_key(network, network.identity)}")
+    if not place.exists():
+        return network.save(place, model, head)
+    return replace(network, weights=place, fingerprint=place.read_json(ABOUT)["fingerprint"])
 
 
-def _unprefixed(state: dict[str, torch.Tensor], model: nn.Module) -> dict[str, torch.Tensor]:
-    """Lightning and torch.compile save the model's weights below a name such as `model.`."""
-    wanted = [name for name in model.state_dict() if not name.endswith("num_batches_tracked")]
-    if not wanted or all(name in state for name in wanted):
-        return state
-    prefixes = [name.removesuffix(wanted[0]) for name in state if name.endswith(f".{wanted[0]}")]
-    whole = [prefix for prefix in prefixes if all(prefix + name in state for name in wanted)]
-    if len(whole) > 1:
-        raise UserError(f"The checkpoint holds several models ({some(whole)}). Save one alone.")
-    if not whole:
-        return state
-    return {k.removeprefix(whole[0]): v for k, v in state.items() if k.startswith(whole[0])}
+@torch.no_grad()
+def _run_on_ramp(model: nn.Module, preprocessing: Preprocessing) -> Any:
+    shape = 2, preprocessing.channels, *preprocessing.shape
+    return model(torch.linspace(-1, 1, math.prod(shape)).view(shape))
 
 
-def _last_layer(model: nn.Module, arch: str, size: int) -> tuple[str, nn.Linear]:
+def _takes(model: nn.Module, preprocessing: Preprocessing) -> bool:
+    """Whether the model gives a row for each image. One that reshapes its input may give more."""
+    try:
+        return len(_run_on_ramp(model, preprocessing)) == 2
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+
+
+def _last_layer(model: nn.Module, arch: str, preprocessing: Preprocessing) -> tuple[str, nn.Linear]:
     """The linear layer whose output is the model's, found by running it."""
     layers = {layer: name for name, layer in model.named_modules() if type(layer) is nn.Linear}
     calls: list[tuple[nn.Linear, torch.Tensor]] = []
@@ -80,10 +92,9 @@ def _last_layer(model: nn.Module, arch: str, size: int) -> tuple[str, nn.Linear]
         for layer in layers
     ]
     try:
-        with torch.no_grad():
-            logits = model(torch.linspace(-1, 1, 6 * size * size).view(2, 3, size, size))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"{arch} cannot take {size} px colour images: {error}") from error
+        logits = _run_on_ramp(model, preprocessing)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(f"{arch} cannot take {preprocessing.sides} px images: {error}") from error
     for hook in hooks:
         hook.remove()
     if not (calls and isinstance(logits, torch.Tensor) and torch.equal(calls[-1][1], logits)):

@@ -13,9 +13,11 @@ import torch
 
 from ood_models.errors import UserError
 from ood_models.features import Head, HeadKind
-from ood_models.networks.architectures import create
+from ood_models.networks.architectures import check_stored, create, load_weights
+from ood_models.networks.checkpoints import Weights, read_weights
+from ood_models.networks.layouts import from_beit_pretraining
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.networks.weights import WEIGHTS, fingerprint, from_beit_pretraining, read_weights
+from ood_models.networks.weights import WEIGHTS, file_checksum, fingerprint
 from ood_models.specs import code_version
 from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
@@ -38,13 +40,24 @@ class Network:
     head_scale: float = 1.0
     head_layer: str | None = None  # in a user's classifier, the layer that we cut off
     perturbation: tuple[float, float] | None = None  # ODIN's epsilon and temperature
+    averaged: str = ""  # the entry of averaged weights that was taken from the user's checkpoint
 
     @property
     def identity(self) -> tuple[Any, ...]:
         """All that decides the features, and nothing about where the weights are kept."""
         own_code = code_version(self.architecture)
-        known = own_code or self.architecture, self.model_args, self.fingerprint, self.preprocessing
-        return (*known, self.perturbation) if self.perturbation else known
+        known = own_code or self.architecture, self.model_args, self.fingerprint
+        return (
+            *known,
+            self.preprocessing.identity,
+            *filter(None, [self.perturbation, self.averaged]),
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should hear about how the weights and the pixels were read."""
+        averaged = [f"The checkpoint's averaged weights ({self.averaged}) are used."]
+        return (averaged if self.averaged else []) + self.preprocessing.notes
 
     def build(self, **training: float) -> torch.nn.Module:
         """The model without a classifier, in evaluation mode: (N, 3, size, size) to (N, d).
@@ -57,7 +70,7 @@ class Network:
         model = create(self.architecture, args)
         if self.head_layer:
             model.set_submodule(self.head_layer, torch.nn.Identity())
-        model.load_state_dict(safetensors.torch.load(self.weights.read(WEIGHTS)))
+        load_weights(model, safetensors.torch.load(self.weights.read(WEIGHTS)))
         return model.eval()
 
     def head(self) -> Head | None:
@@ -92,7 +105,7 @@ class Network:
         if seen:
             files[SEEN] = parquet_bytes(pa.table({"digest": sorted(seen)}))
         artifact.write({**files, ABOUT: json_bytes(about), **(more or {})})
-        return self.load(artifact)
+        return self.load(artifact, trust_code=True)
 
     def portable(self, store: str) -> Self:
         """The same network with its weights in `store`, where other machines can read them."""
@@ -104,28 +117,40 @@ class Network:
         return replace(self, weights=place)
 
     @classmethod
-    def load(cls, artifact: Artifact) -> Self:
-        return replace(cls.of(artifact.read_json(ABOUT) | {"weights": ""}, ""), weights=artifact)
+    def load(cls, artifact: Artifact, trust_code: bool = False) -> Self:
+        """The fingerprint is worked out anew, so no folder can claim another's cached features."""
+        files = artifact.checksums()
+        own = make_key(*(files[name] for name in (WEIGHTS, HEAD) if name in files))
+        about = artifact.read_json(ABOUT) | {"weights": "", "fingerprint": own}
+        return replace(cls.of(about, "", trust_code), weights=artifact)
 
     @classmethod
-    def of(cls, about: Mapping[str, Any], store: str) -> Self:
-        """From its fields as JSON. Saved weights are looked for in `store`."""
+    def of(cls, about: Mapping[str, Any], store: str, trust_code: bool = False) -> Self:
+        """From its fields as stored JSON. Saved weights are looked for in `store`."""
+        check_stored(about["architecture"], about["model_args"], trust_code)
         values, steps = (
             {
                 name: tuple(value) if isinstance(value, list) else value
                 for name, value in each.items()
             }
-            for each in (about, about["preprocessing"])
+            for each in (about, {"pixel_range": None} | about["preprocessing"])
         )
         if not isinstance(about["weights"], str):
             was = Artifact(**about["weights"])
             values["weights"] = Artifact(store, was.key) if was.key else was
         return cls(**values | {"preprocessing": Preprocessing(**steps)})  # type: ignore[arg-type]
 
+    def read_file(self, averaged: bool) -> Weights:
+        """This timm model's part of the file that `weights` names."""
+        with torch.device("meta"):
+            wanted = create(self.architecture, self.model_args | {"num_classes": 0}).state_dict()
+        return read_weights(Path(str(self.weights)), wanted, averaged)
+
     def _build_released(self, file: str, args: dict[str, Any]) -> torch.nn.Module:
-        if self.fingerprint not in ("", fingerprint(Path(file))):
+        path, averaged = Path(file), bool(self.averaged)
+        if self.fingerprint not in ("", file_checksum(path), fingerprint(path, averaged)):
             raise UserError(f"{file} has changed since it was used. Run the command again.")
-        state = from_beit_pretraining(read_weights(Path(file)))
+        state = from_beit_pretraining(self.read_file(averaged).state)
         config = timm.models.get_pretrained_cfg(self.architecture)
         named = (config and config.classifier) or ()
         heads = (named,) if isinstance(named, str) else named

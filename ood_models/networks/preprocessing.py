@@ -1,9 +1,10 @@
 """How decoded images become a network's input."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import groupby
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from ood_models.data.decode import UnreadableImage, decode
+from ood_models.data.depth import BY_SAMPLE_TYPE, PixelRange
 from ood_models.data.imageset import Encoded
 
 CIFAR_SIZED = 64
@@ -33,6 +35,45 @@ class Preprocessing:
     std: tuple[float, ...]
     interpolation: str = "bicubic"
     crop: bool = False
+    width: int | None = None  # for a classifier whose input is not square; `size` is its height
+    channels: int = 3
+    pixel_range: PixelRange | None = (
+        BY_SAMPLE_TYPE  # black and white in deep images; None in format 1
+    )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The input's height and width."""
+        return self.size, self.width or self.size
+
+    @property
+    def sides(self) -> int | str:
+        """The input's size as --image-size takes it."""
+        return f"{self.size}x{self.width}" if self.width else self.size
+
+    @property
+    def has_own_range(self) -> bool:
+        """Whether a range was learned from images that are deeper than 8 bits."""
+        return self.pixel_range not in (None, BY_SAMPLE_TYPE)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The fields for a key. Unused options stay out, so that adding one changes no key."""
+        unused = {"width": None, "channels": 3, "pixel_range": self.pixel_range}
+        if self.has_own_range:
+            del unused["pixel_range"]
+        return {k: v for k, v in asdict(self).items() if (k, v) not in unused.items()}
+
+    @property
+    def notes(self) -> list[str]:
+        if not (self.pixel_range and self.has_own_range):
+            return []
+        return [
+            "Pixel values from {:g} to {:g} are read as black to white.".format(*self.pixel_range)
+        ]
+
+    def for_grey(self) -> Self:
+        return replace(self, channels=1, mean=self.mean[:1], std=self.std[:1])
 
     @property
     def scaled_side(self) -> int:
@@ -49,7 +90,7 @@ class Preprocessing:
                 try:
                     if isinstance(image, UnreadableImage):
                         raise image
-                    yield decode(image, self.scaled_side)
+                    yield decode(image, max(self._shape_at(self.scaled_side)), self.pixel_range)
                 except UnreadableImage as reason:
                     failures[position] = UnreadableImage(str(reason))
                     yield np.zeros((1, 1, 3), np.uint8)
@@ -62,7 +103,10 @@ class Preprocessing:
         for array in images:
             image = torch.from_numpy(array).permute(2, 0, 1)
             if self.crop:
-                image = transforms.center_crop(image, [min(array.shape[:2])])
+                share = min(np.divide(array.shape[:2], self.shape))
+                image = transforms.center_crop(
+                    image, [max(1, round(share * n)) for n in self.shape]
+                )
             # A large image shrinks at once, to bound memory. Small ones are scaled together.
             held.append(self.scale(image, side) if image[0].numel() > side**2 else image)
         runs = [torch.stack(list(run)) for _, run in groupby(held, torch.Tensor.size)]
@@ -71,16 +115,21 @@ class Preprocessing:
     def scale(self, images: torch.Tensor, side: int) -> torch.Tensor:
         shortest, longest = sorted(images.shape[-2:])
         small = shortest >= DCT_SMALLEST and longest <= min(CIFAR_SIZED, side - 1)
-        if self.interpolation == "dct" and small:
+        if self.interpolation == "dct" and small and not self.width:
             return _enlarge(images, side)
         mode = InterpolationMode(self.interpolation.replace("dct", "bicubic"))
-        return transforms.resize(images, [side, side], mode)
+        return transforms.resize(images, self._shape_at(side), mode)
+
+    def _shape_at(self, height: int) -> list[int]:
+        return [round(each * height / self.size) for each in self.shape]
 
     def centre(self, batch: torch.Tensor) -> torch.Tensor:
-        return transforms.center_crop(batch, [self.size])
+        return transforms.center_crop(batch, list(self.shape))
 
     def normalise(self, batch: torch.Tensor) -> torch.Tensor:
         """Pixels from 0 to 255 to float32 with the weights' own mean and deviation."""
+        if self.channels == 1:
+            batch = transforms.rgb_to_grayscale(batch.float())
         mean, std = (
             torch.tensor(each).to(batch.device, non_blocking=True).view(-1, 1, 1)
             for each in (self.mean, self.std)

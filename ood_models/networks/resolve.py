@@ -10,18 +10,27 @@ import timm
 import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
 
-from ood_models.errors import UserError, unknown
-from ood_models.networks.architectures import OWN, create, own_architecture
+from ood_models.errors import UntrustedCode, UserError, unknown
+from ood_models.networks.architectures import OWN, check_stored, create, own_architecture
+from ood_models.networks.layouts import transformers_architecture
 from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.networks.weights import WEIGHTS, fingerprint, hub_file, read_weights
+from ood_models.networks.weights import (
+    DINOV2_S,
+    WEIGHTS,
+    cached_hub_file,
+    file_checksum,
+    fingerprint,
+    hub_file,
+)
 from ood_models.progress import Progress, silent
-from ood_models.settings import DEFAULT_BACKBONE
 from ood_models.store import Artifact, make_key
 
 # DINOv2 was released at 518 px, but trained mostly at 224, which costs a seventh.
 DINOV2_SIZE = 224
 SMALLEST_GRID = 4
+CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+IMAGENET_CLASS_COUNTS = (1000, 11221, 11821, 21841, 21843)
 FOR_32_PX = Preprocessing(32, (0.5, 0.5, 0.5), (0.25, 0.25, 0.25), crop=True)
 
 
@@ -32,7 +41,7 @@ def resolve_network(
     crop: bool = False,
     progress: Progress = silent,
 ) -> Network:
-    """`backbone` is a timm name, a folder that timm saved, or a network that we trained.
+    """`backbone` is a timm name, a model that timm or transformers saved, or one that we trained.
 
     `checkpoint` replaces its weights. Everything is checked before anything is downloaded.
     """
@@ -44,18 +53,15 @@ def resolve_network(
         architecture, config, args = name, _config(name), {}
     elif "://" in backbone or (path / ABOUT).is_file():
         return _trained(backbone, checkpoint, image_size)
-    elif path.exists():
-        architecture, config, args = _read_config(path)
-        weights = weights or (path if path.is_file() else path / WEIGHTS)
     else:
-        raise unknown("backbone or path", name, timm.list_pretrained())
+        path = path if path.exists() else _hub_folder(backbone, progress)
+        architecture, config, args = _read_config(path)
+        files = (path, path / WEIGHTS, path / "pytorch_model.bin")
+        weights = weights or next(filter(Path.is_file, files), path / WEIGHTS)
 
     preprocessing, args = _input(architecture, config, args, image_size, crop)
     _check_size(architecture, preprocessing.size, config["input_size"][-1], args)
-    if (name, preprocessing.size) == (DEFAULT_BACKBONE, DINOV2_SIZE) and not (checkpoint or crop):
-        preprocessing = replace(preprocessing, interpolation="dct")  # Only here is it a clear gain.
-    # A tag such as "in1k_ft_in22k" with a classifier means that the labels were used.
-    labelled = re.search(r"in\d+k", config.get("tag") or "") and config.get("num_classes")
+    own_file, classes = weights is not None, config.get("num_classes")
     if weights is None:
         if not config.get("hf_hub_id") or config.get("hf_hub_filename"):
             raise UserError(
@@ -63,18 +69,39 @@ def resolve_network(
             )
         weights = hub_file(config["hf_hub_id"], WEIGHTS, progress)
 
-    network = Network(
-        name=backbone,
-        architecture=architecture,
-        weights=str(weights),
-        fingerprint=fingerprint(weights),
-        preprocessing=preprocessing,
-        model_args=args,
-        saw_imagenet_labels=bool(labelled) and (not checkpoint or _has_classifier(weights, config)),
+    network = Network(backbone, architecture, str(weights), "", preprocessing, args)
+    if own_file:
+        file_checksum(weights)
+        found = network.read_file(averaged=True)
+        network = replace(network, averaged=found.averaged)
+        if checkpoint:
+            classes = len(found.state.get(f"{config.get('classifier')}.weight", ()))
+    network = replace(
+        network,
+        fingerprint=fingerprint(weights, bool(network.averaged)),
+        saw_imagenet_labels=classes in IMAGENET_CLASS_COUNTS,
     )
-    if checkpoint or not timm.is_model(name):
-        network.build()  # The user's own file may not fit; say so before any work starts.
+    if (network.fingerprint, preprocessing.size) == (DINOV2_S, DINOV2_SIZE) and not crop:
+        # Only for these weights, at this size, is it a clear gain.
+        network = replace(network, preprocessing=replace(preprocessing, interpolation="dct"))
+    if own_file:
+        network.build()  # It may not fit; say so before any work starts.
     return network
+
+
+def _hub_folder(backbone: str, progress: Progress) -> Path:
+    """A model on Hugging Face. Without `hf-hub:` it must be cached, so a typo is sent nowhere."""
+    repo = backbone.removeprefix("hf-hub:")
+    is_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.startswith("timm/")
+    if not is_repo:
+        raise unknown("backbone or path", repo.removeprefix("timm/"), timm.list_pretrained())
+    if repo == backbone and not cached_hub_file(repo, CONFIG):
+        raise UserError(
+            f"Unknown backbone or path {backbone!r}. If it is on Hugging Face, pass hf-hub:{repo}."
+        )
+    if "model_type" in json.loads(hub_file(repo, CONFIG, progress).read_bytes()):
+        hub_file(repo, PROCESSOR, progress)
+    return hub_file(repo, WEIGHTS, progress).parent
 
 
 def describe(arch: str, image_size: int | None = None, crop: bool = False) -> Network:
@@ -106,6 +133,11 @@ def _trained(location: str, checkpoint: str | None, image_size: int | None) -> N
         network = Network.load(Artifact.at(location))
     except OSError as error:
         raise UserError(f"Cannot load the network: {error}.") from error
+    except UntrustedCode as error:
+        raise UserError(
+            f"{location} is built by its author's code, which --backbone never runs. Name that "
+            "code yourself, with --arch and --checkpoint."
+        ) from error
     if checkpoint or image_size not in (None, network.preprocessing.size):
         raise UserError(
             f"{location} has its own weights and takes {network.preprocessing.size} px images. "
@@ -124,10 +156,6 @@ def _input(
     return preprocessing, (args | {"img_size": size} if config.get("fixed_input_size") else args)
 
 
-def _has_classifier(weights: Path, config: dict[str, Any]) -> bool:
-    return f"{config.get('classifier')}.weight" in read_weights(weights)
-
-
 def _config(name: str) -> dict[str, Any]:
     try:
         config = get_pretrained_cfg(name)
@@ -138,19 +166,39 @@ def _config(name: str) -> dict[str, Any]:
 
 
 def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    file = (path.parent if path.is_file() else path) / "config.json"
+    """The architecture, timm's description of its input and head, and its arguments."""
+    file = (path.parent if path.is_file() else path) / CONFIG
     try:
         saved = json.loads(file.read_bytes())
+        if "model_type" in saved:
+            saved = _as_timm_config(saved, file.with_name(PROCESSOR))
         architecture = saved["architecture"]
+    except UserError:
+        raise
     except (OSError, ValueError, KeyError):
         raise UserError(
-            f"{path} does not say which architecture it is: {file} is missing or not timm's. "
-            "Pass --backbone TIMM_NAME --checkpoint FILE."
+            f"{path} does not say which architecture it is: {file} is missing, or from neither "
+            "timm nor transformers. Pass --backbone TIMM_NAME --checkpoint FILE."
         ) from None
     if not timm.is_model(architecture):
         raise unknown(f"architecture in {file}:", architecture, timm.list_models())
-    config = _config(architecture) | {"tag": ""} | saved.get("pretrained_cfg", {})
-    return architecture, config, saved.get("model_args", {})
+    check_stored(architecture, args := saved.get("model_args", {}), trust_code=False)
+    head = {"num_classes": saved.get("num_classes")} if "num_classes" in saved else {}
+    config = _config(architecture) | {"num_classes": 0} | saved.get("pretrained_cfg", {}) | head
+    return architecture, config, args
+
+
+def _as_timm_config(saved: dict[str, Any], processor: Path) -> dict[str, Any]:
+    """From the transformers library's `config.json`, and its image processor's if there is one."""
+    architecture, args = transformers_architecture(saved)
+    given = json.loads(processor.read_bytes()) if processor.is_file() else {}
+    config = {key: given[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in given}
+    return {
+        "architecture": architecture,
+        "model_args": args,
+        "num_classes": len(saved.get("id2label", ())),
+        "pretrained_cfg": config | {"input_size": (3, saved["image_size"], saved["image_size"])},
+    }
 
 
 def _check_size(architecture: str, size: int, native: int, args: dict[str, Any]) -> None:

@@ -7,15 +7,14 @@ from typing import Self
 
 import torch
 
-from ood_models.errors import UserError
+from ood_models.errors import UserError, unknown
 from ood_models.networks.network import Network
+from ood_models.networks.weights import DINOV2_B, DINOV2_S
 
 # Where int8 is known to keep the AUROC: the released DINOv2-S and DINOv2-B, from this size up.
 INT8_SMALLEST_SIZE = 112
-INT8_FINGERPRINTS = (
-    "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
-    "55cbb5d887b336d430e649c277b85a1429e724871f9d02ac16203235886d8c7b",
-)
+INT8_FINGERPRINTS = DINOV2_S, DINOV2_B
+PRECISIONS = ("auto", "int8", "float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -98,6 +97,8 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         device = next(name for name in present if present[name])
     if not present[device]:
         raise UserError(f"PyTorch finds no {device} device here. Leave out --device.")
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
     if precision not in ("auto", "int8"):
         return Runtime(device, precision)
     return Runtime(device, _fastest_precision(device), device == "cpu" and _cpu_runs_int8())

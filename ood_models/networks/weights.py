@@ -1,25 +1,32 @@
-"""Finding and reading weight files. Nothing here ever unpickles code."""
+"""Finding weight files, and telling which weights they hold."""
 
 import hashlib
 from functools import cache
 from pathlib import Path
-from zipfile import is_zipfile
 
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from safetensors.torch import load_file
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from ood_models.errors import UserError
+from ood_models.networks.checkpoints import read_weights
 from ood_models.progress import Progress
 
 WEIGHTS = "model.safetensors"
 
+# The fingerprints of the releases on which int8 and dct enlargement were validated.
+DINOV2_S = "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081"
+DINOV2_B = "55cbb5d887b336d430e649c277b85a1429e724871f9d02ac16203235886d8c7b"
+RELEASE_WITH_TENSORS = {
+    "18cfb10b1339c2f8c7596a7f": DINOV2_S,
+    "f219155a52bed510cd38b47f": DINOV2_B,
+}
+RELEASE_TENSORS = 174
+
 
 def hub_file(repo: str, name: str, progress: Progress) -> Path:
-    """A file from Hugging Face. Once it is cached, no connection is made."""
-    if isinstance(cached := try_to_load_from_cache(repo, name), str):
-        return Path(cached)
+    """A file from Hugging Face, whose client retries. Once it is cached, no connection is made."""
+    if cached := cached_hub_file(repo, name):
+        return cached
     try:
         with progress(f"Downloading {repo}", None):
             return Path(hf_hub_download(repo, name))
@@ -30,7 +37,12 @@ def hub_file(repo: str, name: str, progress: Progress) -> Path:
         ) from error
 
 
-def fingerprint(path: Path) -> str:
+def cached_hub_file(repo: str, name: str) -> Path | None:
+    cached = try_to_load_from_cache(repo, name)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def file_checksum(path: Path) -> str:
     """SHA-256 of the file."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint file at {path}.")
@@ -44,45 +56,19 @@ def _sha256(path: Path, size: int, changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class _Inert:
-    """Stands in for every class or function that a checkpoint names, so that none of them runs."""
-
-    def __init__(self, *args: object) -> None: ...
-
-    def __setstate__(self, state: object) -> None: ...
+def fingerprint(path: Path, averaged: bool = False) -> str:
+    """The file's checksum or, if it holds a known release saved another way, that release's."""
+    own = file_checksum(path)
+    return own if own in (DINOV2_S, DINOV2_B) else _release(path, own, averaged) or own
 
 
-def read_weights(path: Path) -> dict[str, torch.Tensor]:
-    """A state dict, out of the wrappers that training scripts save it in."""
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        # Training scripts save their arguments and NumPy scalars beside the weights.
-        foreign = get_unsafe_globals_in_checkpoint(path) if is_zipfile(path) else []
-        with safe_globals([(_Inert, name) for name in foreign]):
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        for wrapper in ("state_dict", "model_state_dict", "model", "module"):
-            state = state.get(wrapper, state)
-        return {name.removeprefix("module."): value.detach() for name, value in state.items()}
-    except Exception as error:
-        raise UserError(
-            f"{path} is not a readable file of weights ({type(error).__name__}). "
-            "Save the model's state_dict() alone, as .safetensors or .pth."
-        ) from error
-
-
-def from_beit_pretraining(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """BEiT's pre-training-only weights in the layout of its fine-tuned ones; others unchanged.
-
-    Each block gets a copy of the shared position bias, the token head and its LayerNorm go, and
-    the LayerNorm after pooling starts afresh.
-    """
-    shared = state.get("rel_pos_bias.relative_position_bias_table")
-    if shared is None:
-        return state
-    dropped = ("rel_pos_bias.", "mask_token", "lm_head.", "norm.", "cls_pt_")
-    kept = {name: value for name, value in state.items() if not name.startswith(dropped)}
-    for block in [name.removesuffix("qkv.weight") for name in kept if name.endswith("qkv.weight")]:
-        kept[f"{block}relative_position_bias_table"] = shared.clone()
-    width = state["cls_token"].shape[-1]
-    return kept | {"fc_norm.weight": torch.ones(width), "fc_norm.bias": torch.zeros(width)}
+@cache
+def _release(path: Path, checksum: str, averaged: bool) -> str | None:
+    state = read_weights(path, ["cls_token"], averaged).state
+    state.pop("mask_token", None)
+    if len(state) != RELEASE_TENSORS:
+        return None
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        digest.update(state[name].to(torch.float32).contiguous().numpy().data)
+    return RELEASE_WITH_TENSORS.get(digest.hexdigest()[:24])

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from ood_models.data.catalog import SUITES
 from ood_models.data.datasets import TEST, TRAIN, Source, open_dataset, open_images
 from ood_models.data.imageset import ImageSet
+from ood_models.data.known import known_dataset
 from ood_models.data.split import hold_out, make_split
+from ood_models.data.verdicts import part_normal
 from ood_models.detectors import check_needs, make_detector
 from ood_models.errors import UserError, some
 from ood_models.methods import METHODS, Arm, feature_detectors
@@ -15,7 +17,10 @@ from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import (
     calibration_images,
     chosen_classes,
+    label_leak,
+    notes_on,
     own_classifier,
+    scale_of,
     starting_network,
 )
 from ood_models.plans.train import Stage, check_stages
@@ -40,6 +45,7 @@ class Parts:
 @dataclass(frozen=True)
 class BenchmarkPlan:
     name: str
+    known_as: str | None  # the papers' dataset that has these classes
     test: ImageSet
     ood: dict[str, ImageSet]
     distance: dict[str, str | None]  # for each OOD set: near, far or not known
@@ -67,8 +73,10 @@ def plan_benchmark(
             "Classes match by name. Rename them, or move them out and pass them as --ood."
         )
     own = bool(settings.arch and settings.checkpoint)
+    situation = settings.situation(scale_of(data.train))
+    train = data.train.first_per_class(settings.train_per_class)
     if own:
-        starts = [own_classifier(settings, str(settings.arch), data.train.classes, store)]
+        starts = [own_classifier(settings, str(settings.arch), train, train.classes, store)]
         starts *= len(settings.seed)
     else:
         if settings.calibration or settings.mean or settings.std or settings.class_order:
@@ -76,18 +84,17 @@ def plan_benchmark(
                 "--calibration, --mean, --std and --class-order describe your own classifier. "
                 "Name it with both --checkpoint and --arch."
             )
+        arch = settings.architecture(situation.scale)
         starts = [
-            starting_network(settings, settings.arch, seed, store, progress)
-            for seed in settings.seed
+            starting_network(settings, arch, train, seed, store, progress) for seed in settings.seed
         ]
     has_head = set(data.train.classes) <= set(starts[0].classes)
     if not has_head:
         starts = [replace(network, classes=()) for network in starts]
     classes = starts[0].classes or data.train.classes
-    train = data.train.first_per_class(settings.train_per_class).relabelled(classes)
+    train = train.relabelled(classes)
     test = data.test.first_per_class(settings.test_per_class).relabelled(classes)
 
-    situation = settings.situation(source.name)
     stages = tuple(
         Stage(recipe_name(spec), settings.recipe_for(spec, situation, flags=False))
         for spec in _stages(settings, own)
@@ -96,11 +103,17 @@ def plan_benchmark(
     recipes = {spec: settings.recipe_for(spec, situation) for arm in arms for spec in arm.recipes}
     workers = hardware.workers(settings.workers) if stages or recipes else 1
 
-    wanted = _ood_sets(settings, source.name, find)
-    ood = {
-        name: open_images(each, TEST).first_per_class(settings.test_per_class)
-        for name, (each, _) in wanted.items()
-    }
+    known_as = known_dataset(data.train.classes)
+    wanted, ood = _ood_sets(settings, source.name, known_as, find), {}
+    for name, (each, _) in wanted.items():
+        listed = open_images(each, TEST).first_per_class(settings.test_per_class)
+        ood[name], normal = part_normal(listed, classes, each.path.is_relative_to(source.path))
+        if len(normal):
+            shared = some(chosen_classes((), normal))
+            if not len(ood[name]):
+                raise UserError(f"The OOD set {name} holds only ID classes: {shared}.")
+            notes.append(f"{len(normal):,} images of {name} are left out as ID classes: {shared}.")
+    notes += label_leak(starts[0], {source.name: test} | ood)
     calibration = None
     if own:
         test, calibration = _unseen(settings, find, train, test, notes)
@@ -132,7 +145,10 @@ def plan_benchmark(
             make_split(train.digests, train.labels, seed, settings.tpr)
         seeds[seed] = parts
     distance = {name: kind for name, (_, kind) in wanted.items()}
-    return BenchmarkPlan(source.name, test, ood, distance, stages, arms, recipes, seeds, own, notes)
+    notes += notes_on(starts[0], train, test, calibration, pool, *ood.values())
+    return BenchmarkPlan(
+        source.name, known_as, test, ood, distance, stages, arms, recipes, seeds, own, notes
+    )
 
 
 def _stages(settings: BenchmarkSettings, own: bool) -> list[str]:
@@ -183,9 +199,9 @@ def _arms(
 
 
 def _ood_sets(
-    settings: BenchmarkSettings, name: str, find: Callable[[str], Source]
+    settings: BenchmarkSettings, name: str, known_as: str | None, find: Callable[[str], Source]
 ) -> dict[str, tuple[Source, str | None]]:
-    suite = {each: kind for kind, names in SUITES.get(name, {}).items() for each in names}
+    suite = {each: kind for kind, names in SUITES.get(known_as or "", {}).items() for each in names}
     if not (settings.ood or suite):
         raise UserError(f"{name} has no usual OOD sets. Name some with --ood.")
     sets: dict[str, tuple[Source, str | None]] = {}

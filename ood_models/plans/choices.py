@@ -1,20 +1,26 @@
 """The choices that every flow makes from its settings: classes and networks."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ood_models.calibration import Calibration
+from ood_models.calibration import Calibration, images_needed
 from ood_models.data.imageset import ImageSet
+from ood_models.data.known import from_imagenet
+from ood_models.data.lookalikes import lookalikes
+from ood_models.data.pixels import learn_range
 from ood_models.errors import UserError, some, unknown
 from ood_models.networks.classifier import import_classifier
 from ood_models.networks.network import Network
 from ood_models.networks.preprocessing import CIFAR_SIZED, Preprocessing
 from ood_models.networks.resolve import describe, random_network, resolve_network
 from ood_models.progress import Progress
+from ood_models.recipes import Scale
 from ood_models.settings import ClassifierSettings, Settings, flag
+
+IMAGENET_LIKE_IMAGES, IMAGENET_LIKE_CLASSES = 200_000, 500
 
 
 def chosen_classes(names: Sequence[str], images: ImageSet) -> tuple[str, ...]:
@@ -37,6 +43,13 @@ def calibration_images(images: ImageSet, train: ImageSet, tpr: float) -> ImageSe
             f"{seen:,} images in --calibration are also training images. A threshold set on "
             "images that a classifier has seen flags too many fresh ones. Remove them."
         )
+    known, own = np.split(lookalikes(train, images), [len(train)])
+    images, fresh = images.grouped(own.astype(str).tolist()), ~np.isin(own, known)
+    if not fresh.all():
+        copies = f"{np.sum(~fresh):,} images in --calibration are near-copies of training images"
+        if fresh.sum() < images_needed(tpr):
+            raise UserError(f"{copies}, which leaves too few. Name images that are new.")
+        images = images.take(fresh).noted(f"{copies}, and are left out.")
     images = images.take(np.sort(np.unique(images.groups, return_index=True)[1]))
     Calibration(np.zeros(len(images))).threshold(tpr)
     if set(images.classes) <= set(train.classes):
@@ -44,33 +57,75 @@ def calibration_images(images: ImageSet, train: ImageSet, tpr: float) -> ImageSe
     return images
 
 
+def label_leak(network: Network, sets: Mapping[str, ImageSet]) -> list[str]:
+    """A note if the network was trained with ImageNet's labels and any set has its classes."""
+    if not network.saw_imagenet_labels:
+        return []
+    # The built-in Tiny ImageNet is its unlabelled validation set.
+    names = [n for n, s in sets.items() if n == "tiny-imagenet" or from_imagenet(s.classes)]
+    note = (
+        "Label leak: this backbone was trained with ImageNet's labels, which include the classes "
+        f"of {some(names)}. The result overstates what it can do on unseen ones."
+    )
+    return [note] if names else []
+
+
+def notes_on(network: Network, *sets: ImageSet | None) -> list[str]:
+    """How the weights and the images were read, and what was left out."""
+    listed = (note for images in sets if images is not None for note in images.notes)
+    return list(dict.fromkeys([*network.notes, *listed]))
+
+
+def scale_of(images: ImageSet) -> Scale:
+    """Which of the papers' datasets a whole training set resembles, for choosing a schedule."""
+    if images.natural_side(CIFAR_SIZED + 1) <= CIFAR_SIZED:
+        return "cifar"
+    many = len(images) >= IMAGENET_LIKE_IMAGES or len(images.classes) >= IMAGENET_LIKE_CLASSES
+    return "imagenet" if many else "photographs"
+
+
 def starting_network(
-    settings: Settings, arch: str | None, seed: int, store: str, progress: Progress
+    settings: Settings,
+    arch: str | None,
+    train: ImageSet,
+    seed: int,
+    store: str,
+    progress: Progress,
 ) -> Network:
-    """The backbone with its released weights, or `arch` with random ones."""
+    """The backbone with its released weights, or `arch` with random ones, set up for `train`."""
     if arch and settings.checkpoint:
         raise UserError("To start training from a checkpoint, name its model with --backbone.")
     if arch:
-        network = random_network(describe(arch, settings.image_size, settings.crop), seed, store)
+        network = random_network(describe(arch, settings.side, settings.crop), seed, store)
     else:
         network = resolve_network(
-            settings.backbone, settings.checkpoint, settings.image_size, settings.crop, progress
+            settings.backbone, settings.checkpoint, settings.side, settings.crop, progress
         )
-    return replace(network, preprocessing=_as_asked(network.preprocessing, settings))
+    return replace(network, preprocessing=_as_asked(network.preprocessing, settings, train))
 
 
-def _as_asked(usual: Preprocessing, settings: Settings) -> Preprocessing:
-    asked = settings.interpolation
-    return usual if asked == "auto" else replace(usual, interpolation=asked)
+def _as_asked(steps: Preprocessing, settings: Settings, train: ImageSet) -> Preprocessing:
+    """With the user's interpolation, and a pixel range: the user's, the network's or `train`'s."""
+    if settings.interpolation != "auto":
+        steps = replace(steps, interpolation=settings.interpolation)
+    if settings.pixel_range:
+        low, high = map(float, settings.pixel_range)
+        return replace(steps, pixel_range=(low, high))
+    return with_pixel_range(steps, train)
+
+
+def with_pixel_range(steps: Preprocessing, train: ImageSet) -> Preprocessing:
+    """With the range that `train`'s pixels span, unless the network already has one."""
+    return steps if steps.has_own_range else replace(steps, pixel_range=learn_range(train))
 
 
 def own_classifier(
-    settings: ClassifierSettings, arch: str, classes: Sequence[str], store: str
+    settings: ClassifierSettings, arch: str, train: ImageSet, classes: Sequence[str], store: str
 ) -> Network:
     """The user's trained classifier of `classes`. A checkpoint does not say how it was fed."""
     needed = ("image_size", "mean", "std", "class_order")
     missing = [flag(name) for name in needed if not getattr(settings, name)]
-    if missing or not settings.checkpoint or not settings.image_size:
+    if missing or not settings.checkpoint or not settings.shape:
         raise UserError(
             f"Say how your classifier was trained: {some(missing or ['--checkpoint'])}. For "
             "example: --image-size 32 --mean 0.49 0.48 0.45 --std 0.25 0.24 0.26 "
@@ -93,7 +148,13 @@ def own_classifier(
     ]
     if absent := [name for name in classes if name not in order]:
         raise UserError(f"--class-order lacks these classes of the data: {some(absent)}.")
-    size = settings.image_size
-    crop = settings.crop or size <= CIFAR_SIZED
-    preprocessing = _as_asked(Preprocessing(size, settings.mean, settings.std, crop=crop), settings)
-    return import_classifier(arch, settings.checkpoint, preprocessing, order, store)
+    height, width = settings.shape
+    steps = Preprocessing(
+        height,
+        settings.mean,
+        settings.std,
+        crop=settings.crop or height == width <= CIFAR_SIZED,
+        width=None if width == height else width,
+    )
+    steps = _as_asked(steps, settings, train)
+    return import_classifier(arch, settings.checkpoint, steps, order, store)

@@ -10,7 +10,7 @@ from ood_models.detectors import check_needs
 from ood_models.errors import UserError, some
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Hardware
-from ood_models.plans.choices import chosen_classes, starting_network
+from ood_models.plans.choices import chosen_classes, label_leak, notes_on, starting_network
 from ood_models.progress import Progress, silent
 from ood_models.recipes import Recipe, Situation
 from ood_models.settings import SweepSettings
@@ -25,6 +25,7 @@ class SweepPlan:
     recipe: Recipe | None  # for fine-tuning on each class
     holds_out: bool  # Whether a network trains, or has trained, on these images.
     label_leak: bool
+    notes: list[str]
 
 
 def plan_sweep(
@@ -39,18 +40,19 @@ def plan_sweep(
         test=data.test.first_per_class(settings.test_per_class),
     )
     recipe, workers = None, 1
-    if settings.finetune:
+    papers_imagenet30 = settings.preset == "paper" and data.is_imagenet30
+    if settings.finetune or papers_imagenet30:
         recipe = settings.recipe_for("finetune", Situation(settings.preset, one_class=True))
         workers = hardware.workers(settings.workers or 1)
         check_job(recipe, len(data.train), len(data.train.classes), workers)
     _check_sizes(data.train, data.test, classes, settings.tpr, fewest_to_fit)
-    if settings.preset == "paper" and data.is_imagenet30 and not (settings.checkpoint and recipe):
+    if papers_imagenet30 and not settings.checkpoint:
         raise UserError(
             "On ImageNet-30 the paper fine-tunes pre-training-only weights, since these classes' "
-            "labels are in timm's. Pass --finetune --checkpoint "
+            "labels are in timm's. Pass --checkpoint "
             "beit_large_patch16_224_pt22k.pth, from BEiT's release."
         )
-    network = replace(starting_network(settings, None, 0, "", progress), classes=())
+    network = replace(starting_network(settings, None, data.train, 0, "", progress), classes=())
     seen = network.seen()
     holds_out = bool(recipe or (seen and seen & set(data.train.digests)))
     for name in classes if holds_out else ():
@@ -60,8 +62,9 @@ def plan_sweep(
             raise UserError(f"Class {name}: {error}") from error
         if recipe:
             check_job(recipe, len(kept), len(kept.classes), workers)
-    leak = data.is_imagenet30 and network.saw_imagenet_labels
-    return SweepPlan(data, classes, network, recipe, holds_out, leak)
+    leak = label_leak(network, {data.name: data.test})
+    notes = leak + notes_on(network, data.train, data.test)
+    return SweepPlan(data, classes, network, recipe, holds_out, bool(leak), notes)
 
 
 def _check_sizes(

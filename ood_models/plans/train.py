@@ -9,9 +9,9 @@ from ood_models.data.split import hold_out
 from ood_models.errors import UserError
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Hardware
-from ood_models.plans.choices import chosen_classes, starting_network
+from ood_models.plans.choices import chosen_classes, notes_on, scale_of, starting_network
 from ood_models.progress import Progress, silent
-from ood_models.recipes import Recipe, recipe_name
+from ood_models.recipes import Recipe, Situation, recipe_name
 from ood_models.settings import TrainSettings
 from ood_models.store import Artifact
 from ood_models.training.job import check_job, read_tokenizer
@@ -31,6 +31,7 @@ class TrainPlan:
     train: ImageSet
     held_out: ImageSet
     tokenizer: Artifact | None
+    notes: list[str]
 
 
 def check_stages(stages: Sequence[Stage], network: Network, images: ImageSet, workers: int) -> None:
@@ -48,12 +49,14 @@ def plan_train(
     progress: Progress = silent,
 ) -> TrainPlan:
     workers = hardware.workers(settings.workers)
-    recipe = settings.recipe_for(settings.recipe, settings.situation(source.name))
+    recipe = settings.recipe_for(settings.recipe, Situation())
     images = open_images(source, TRAIN, labelled=recipe.supervised)
     classes = chosen_classes(settings.classes, images)
-    situation = settings.situation(source.name, one_class=len(classes) == 1)
+    situation = settings.situation(scale_of(images), one_class=len(classes) == 1)
     stages = [Stage(recipe_name(settings.recipe), settings.recipe_for(settings.recipe, situation))]
-    network = starting_network(settings, settings.arch, settings.seed[0], store, progress)
+    images = images.only(classes).first_per_class(settings.train_per_class)
+    arch = settings.architecture(situation.scale)
+    network = starting_network(settings, arch, images, settings.seed[0], store, progress)
     tokenizer = Artifact.at(settings.tokenizer) if settings.tokenizer else None
     if tokenizer and recipe.loss != "masked-tokens":
         raise UserError("Only the pretrain recipe takes --tokenizer.")
@@ -61,7 +64,6 @@ def plan_train(
         read_tokenizer(tokenizer, network.build())
     elif recipe.loss == "masked-tokens":
         stages.insert(0, Stage("tokenizer", settings.recipe_for("tokenizer", situation, False)))
-    images = images.only(classes).first_per_class(settings.train_per_class)
     train, held_out = hold_out(images, settings.seed[0], settings.tpr, network.seen())
     check_stages(stages, network, train, workers)
-    return TrainPlan(tuple(stages), network, train, held_out, tokenizer)
+    return TrainPlan(tuple(stages), network, train, held_out, tokenizer, notes_on(network, images))

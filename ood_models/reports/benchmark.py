@@ -175,7 +175,8 @@ def score_tables(results: Sequence[ArmScores]) -> Iterator[pa.Table]:
 
 
 def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
-    rows = summary["results"] + summary["means"]
+    notes = {"notes": " ".join(summary["notes"])}
+    rows = [row | notes for row in summary["results"] + summary["means"]]
     made = {
         "results.csv": csv_bytes([rows[0], *(row.values() for row in rows)]),
         "undetected.csv": csv_bytes(
@@ -220,7 +221,7 @@ def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
         shown,
         {f"The worst mistakes of {name}": closeup.worst(first)},
     )
-    return made | drawn | exports(listed, summary["headline"]) | {"report.html": page}
+    return made | drawn | exports(listed, summary) | {"report.html": page}
 
 
 def _collapse_points(summary: Summary) -> dict[str, dict[str, float]]:

@@ -13,7 +13,7 @@ from ood_models.reports.records import Scored
 from ood_models.rows import thinned
 from ood_models.store import Artifact, make_key
 
-VERSION = 3  # Raise it when a figure changes.
+VERSION = 4  # Raise it when a figure changes.
 EXAMPLES, WORST, POINTS = (0.05, 0.5, 0.95), 8, 150
 
 
@@ -24,6 +24,7 @@ class Group:
     source: Extracted
     rows: np.ndarray
     scores: np.ndarray
+    flagged: np.ndarray
 
     def ranked(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows and scores at these places, counted from the lowest score."""
@@ -34,17 +35,21 @@ class Group:
 def groups(scored: Scored) -> dict[str, Group]:
     """The normal test images first, then each OOD set's; in a sweep, the other classes'."""
     table, normal = scored.table(), scored.fitting.normal
-    scores, sets = table["score"].to_numpy(), table["set"].to_numpy()
+    scores, flagged, sets = (table[name].to_numpy() for name in ("score", "is_ood", "set"))
     found = {}
     for name, features in scored.tests.items():
-        own = scores[sets == name]
-        found["ID test" if name == ID else name] = Group(features.load(), np.arange(len(own)), own)
+        own = sets == name
+        group = Group(features.load(), np.arange(own.sum()), scores[own], flagged[own])
+        found["ID test" if name == ID else name] = group
     if normal is None:
         return found
     (test,) = found.values()
     inside = test.source.images.labels == test.source.images.classes.index(normal)
     parts = {"ID test": inside, "Other classes": ~inside}
-    return {name: Group(test.source, test.rows[rows], scores[rows]) for name, rows in parts.items()}
+    return {
+        name: Group(test.source, test.rows[rows], scores[rows], flagged[rows])
+        for name, rows in parts.items()
+    }
 
 
 def cached(scored: list[Scored], draw: Callable[[], Mapping[str, bytes]]) -> dict[str, bytes]:
@@ -61,9 +66,10 @@ def draw(scored: Scored) -> dict[str, bytes]:
     examples = {}
     for name, group in found.items():
         rows, scores = group.ranked((np.array(EXAMPLES) * len(group.rows)).astype(int))
-        examples[name] = list(zip(scores, thumbnails(group.source.images, rows), strict=True))
+        shown = thumbnails(group.source.images, rows, scored.fitting.features.pixel_range)
+        examples[name] = list(zip(scores, shown, strict=True))
     threshold = scored.artifact.read_json("metrics.json")["threshold"]
-    train = scored.fitting.normal_images()[0].embeddings
+    train = scored.fitting.normal_set().features.embeddings
     points = {"ID train": train[thinned(len(train), POINTS)]}
     for name, group in found.items():
         rows = group.rows[thinned(len(group.rows), POINTS)]
@@ -77,17 +83,20 @@ def draw(scored: Scored) -> dict[str, bytes]:
 
 
 def worst(scored: Scored) -> list[Strip]:
+    """Normal images that were flagged, and OOD images that were not, the surest mistakes first."""
     strips = []
     for position, (name, group) in enumerate(groups(scored).items()):
-        places = np.arange(min(WORST, len(group.rows)))
-        rows, scores = group.ranked(places if position else -1 - places)
-        images = group.source.images
+        is_ood, images = position > 0, group.source.images
+        wrong = np.flatnonzero(group.flagged != is_ood)
+        shown = wrong[np.argsort(group.scores[wrong] * (1 if is_ood else -1))[:WORST]]
+        rows, scores = group.rows[shown], group.scores[shown]
         captions = [
             f"{images.classes[images.labels[r]]}, {s:.3g}"
             for r, s in zip(rows, scores, strict=True)
         ]
-        title = (
-            f"{name}: the lowest scores" if position else "Normal images with the highest scores"
+        verdict = "let through" if is_ood else "flagged"
+        title = f"{name}: {len(wrong):,} of {len(group.rows):,} {verdict}"
+        strips.append(
+            Strip(title, pictures(images, rows, captions, scored.fitting.features.pixel_range))
         )
-        strips.append(Strip(title, pictures(images, rows, captions)))
     return strips

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ood_models.errors import UserError
 from ood_models.evaluation import Measured
+from ood_models.metrics import interval
 from ood_models.reports.records import ClassScores, Summary
 from ood_models.reports.tables import Table, percent
 from ood_models.store import Artifact, MissingArtifact, parquet_bytes
@@ -30,6 +31,7 @@ def replicates(results: Sequence[ClassScores]) -> bytes:
             "detector": detector,
             "auroc": mean.values["auroc"],
             "replicates": mean.replicates,
+            "weight": max(mean.weights.values()),
         }
         for (network, detector), mean in means.items()
     ]
@@ -39,7 +41,7 @@ def replicates(results: Sequence[ClassScores]) -> bytes:
 def compare(runs: Mapping[str, Artifact]) -> Summary:
     """Every detector of every run against the first run's first."""
     rows: list[dict[str, Any]] = []
-    tasks = []
+    tasks, notes = [], []
     for name, run in runs.items():
         try:
             summary, found = run.read_json("summary.json"), run.read_table(REPLICATES).to_pylist()
@@ -53,14 +55,19 @@ def compare(runs: Mapping[str, Artifact]) -> Summary:
                 f"{name} was tested on other images or classes than {next(iter(runs))}, so the "
                 "two cannot be paired. Run both with the same data, --classes and --test-per-class."
             )
+        notes += [f"{name[:8]}: {note}" for note in summary["notes"]]
         backbone = f"{facts['backbone']}, {facts['image_size']} px"
         rows += [row | {"run": name, "backbone": backbone} for row in found]
     first = np.array(rows[0]["replicates"])
     for row in rows:
-        low, high = np.quantile(row.pop("replicates") - first, [0.025, 0.975]).tolist()
-        row |= {"difference": row["auroc"] - rows[0]["auroc"], "low": low, "high": high}
+        difference, weight = (
+            row["auroc"] - rows[0]["auroc"],
+            row.pop("weight", 0) * (row is not rows[0]),
+        )
+        low, high = interval(difference, row.pop("replicates") - first, weight, weight)
+        row |= {"difference": difference, "low": low, "high": high}
     headline = "Where an interval excludes 0, the choice of test images does not explain it."
-    return {"headline": headline, "results": rows, "notes": []}
+    return {"headline": headline, "results": rows, "notes": notes}
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:

@@ -1,75 +1,92 @@
 """How a detector fitted on the user's images behaves, and which of those images look wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from ood_models.calibration import Calibration
-from ood_models.data.split import fold_numbers
-from ood_models.detectors import make_detector
+from ood_models.calibration import Calibration, conformal_rank
 from ood_models.fitting import FeatureSet, Fitting
 from ood_models.metrics import auroc
+from ood_models.plans.fit import FitPlan
 from ood_models.reports.page import Strip, pictures, render_page
 from ood_models.reports.records import Summary
-from ood_models.reports.tables import Table, csv_bytes
+from ood_models.reports.tables import Table, csv_bytes, percent
 
 UNUSUAL, UNUSUAL_IN_BRIEF = 24, 5
+BY_CONSTRUCTION = (
+    "These images set the threshold, so the share flagged shows where false alarms fall, and does "
+    "not test the rate. A class with few images can promise only what its count allows."
+)
 
 
-def _out_of_fold(fitting: Fitting) -> np.ndarray:
-    """Each training image's score from a detector that was fitted without it or its group."""
-    features, images = fitting.normal_images()
-    folds, scores = fold_numbers(images.groups, images.labels, fitting.seed), np.empty(len(images))
-    for fold in np.unique(folds):
-        inside = folds == fold
-        detector = make_detector(fitting.detector).fit(features.take(~inside))
-        scores[inside] = detector.score(features.take(inside))
-    return scores
-
-
-def report(
-    fitting: Fitting, ood: Mapping[str, FeatureSet], about: Summary
-) -> tuple[Summary, dict[str, bytes]]:
+def report(plan: FitPlan, about: Summary) -> tuple[Summary, dict[str, bytes]]:
+    """The summary, and the files `report.html` and `training_scores.csv`."""
+    fitting, train = plan.fitting, plan.fitting.features.load().images
     detector, calibration = fitting.fitted(), Calibration.load(fitting.calibrate())
-    threshold, train = calibration.threshold(fitting.tpr), fitting.features.load().images
-    scores = _out_of_fold(fitting)
-    fresh = train.group(scores)
-    if fitting.held_out:  # The network knows its training images, so they would flatter it.
-        held_out = fitting.held_out.load()
-        fresh = held_out.images.group(detector.score(held_out.features))
-    others = {name: detector.score(each.load().features) for name, each in ood.items()}
-    order = np.argsort(-scores)
+    normal, tpr = fitting.normal_set(), fitting.tpr
+    split = normal.split(detector, fitting.seed)
+
+    def decided(images: FeatureSet) -> dict[str, np.ndarray]:
+        features = images.load().features
+        return calibration.decide(detector.score(features), features, tpr)
+
+    own = calibration.decide(normal.out_of_fold(detector, fitting.seed), normal.features, tpr)
+    order = np.lexsort((-own["score"], ~normal.strays))
     rows = [
         {
             "path": train.ids[row],
             "class": train.classes[train.labels[row]],
-            "score": scores[row].item(),
-            "is_ood": bool(scores[row] > threshold),
+            "score": own["score"][row].item(),
+            "is_ood": own["is_ood"][row].item(),
+            "stray": normal.strays[row].item(),
         }
         for row in order
     ]
+    flagged = train.group(own["is_ood"])
+    if fitting.held_out:  # The network knows its training images, so they would flatter it.
+        flagged = fitting.held_out.load().images.group(decided(fitting.held_out)["is_ood"])
+    fresh, ood = (
+        {name: decided(each) for name, each in sets.items() if len(each.load().images)}
+        for sets in (plan.normal, plan.ood)
+    )
+    unseen = np.concatenate([each["score"] for each in fresh.values()] or [calibration.scores])
+    classes = [
+        {"name": name, "images": len(each), "false_alarms": float(each.mean())}
+        | {"expected": _expected(calibration, train.classes, name, tpr)}
+        for name, each in flagged.items()
+    ]
+    how = "cross-fitted" if split.cross_fitted else "held-out"
     summary = about | {
-        "headline": f"Fitted {fitting.detector} on {len(train):,} images. It keeps at least "
-        f"{100 * fitting.tpr:g}% of fresh normal images, on average.",
-        "threshold": threshold,
+        "headline": f"Fitted {fitting.detector} on {len(split.fit):,} of {len(train):,} images, "
+        f"and set its threshold on {len(calibration.scores):,} {how} scores. On average it keeps "
+        f"{100 * tpr:g}% of fresh images, if they are drawn as these were.",
+        "notes": [*about["notes"], *_notes(fitting, classes)],
+        "threshold": calibration.threshold(tpr),
+        "fitted_images": len(split.fit),
         "calibration_images": len(calibration.scores),
-        "classes": [
-            {"name": name, "images": len(each), "false_alarms": float(np.mean(each > threshold))}
+        "classes": classes,
+        "normal": [
+            {
+                "name": name,
+                "images": len(each["score"]),
+                "false_alarms": float(each["is_ood"].mean()),
+            }
             for name, each in fresh.items()
         ],
         "ood": [
             {
                 "name": name,
-                "images": len(each),
-                "caught": float(np.mean(each > threshold)),
-                "auroc": auroc(calibration.scores, each),
+                "images": len(each["score"]),
+                "caught": float(each["is_ood"].mean()),
+                "auroc": auroc(unseen, each["score"]),
             }
-            for name, each in others.items()
-            if len(each)
+            for name, each in ood.items()
         ],
-        "unusual": rows[:UNUSUAL],
+        "unusual": rows[: max(UNUSUAL, normal.strays.sum())],
     }
-    shown = Strip("", pictures(train, order[:UNUSUAL], train.ids[order[:UNUSUAL]]))
+    top = order[:UNUSUAL]
+    shown = Strip("", pictures(train, top, train.ids[top], fitting.features.pixel_range))
     page = render_page(
         summary, tables(summary)[:-1], {}, {"The most unusual training images": [shown]}
     )
@@ -79,24 +96,87 @@ def report(
     }
 
 
+def _expected(
+    calibration: Calibration, classes: tuple[str, ...], name: str, tpr: float
+) -> float | None:
+    """The most false alarms to expect in a class, if it has a threshold of its own or is alone."""
+    own = calibration.by_class.get(classes.index(name)) if name in classes else None
+    if not own and len(classes) > 1:
+        return None
+    count = len((own or calibration).scores)
+    return 1 - min(conformal_rank(count, tpr), count) / (count + 1)
+
+
+def _notes(fitting: Fitting, classes: list[dict[str, Any]]) -> Iterator[str]:
+    normal = fitting.normal_set()
+    if copies := len(normal.groups) - len(set(normal.groups)):
+        yield (
+            f"{copies:,} images are very like another, or in its group. A group stays on one side "
+            "of the split, and calibrates once."
+        )
+    if strays := normal.strays.sum():
+        yield (
+            f"{strays:,} stray images lie far from the rest, and are listed first among the "
+            "unusual. They calibrate but are not fitted on, unless you pass --no-trim."
+        )
+    for row in classes:
+        if (row["expected"] or 0) > 1 - fitting.tpr + 1e-9:
+            yield (
+                f"Class {row['name']} has too few images for --tpr {fitting.tpr:g}: expect up to "
+                f"{100 * row['expected']:.0f}% false alarms in it."
+            )
+
+
+def metrics(summary: Summary) -> dict[str, float]:
+    """For MLflow. There is a `false_alarms` only if fresh normal images measured it."""
+    found = {f"{row['name']}/{k}": row[k] for row in summary["ood"] for k in ("caught", "auroc")}
+    for key, rows in (
+        ("calibration_flagged", summary["classes"]),
+        ("false_alarms", summary["normal"]),
+    ):
+        if rows:
+            rates, counts = ([row[k] for row in rows] for k in ("false_alarms", "images"))
+            found[key] = float(np.average(rates, weights=counts))
+    return found
+
+
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
-    alarms = [
-        [r["name"], f"{r['images']:,}", f"{100 * r['false_alarms']:.1f}"]
-        for r in summary["classes"]
-    ]
-    caught = [
-        [r["name"], f"{r['images']:,}", f"{100 * r['caught']:.1f}", f"{100 * r['auroc']:.2f}"]
-        for r in summary["ood"]
-    ]
+    def rows(key: str, *shares: str) -> list[list[str]]:
+        return [
+            [row["name"], f"{row['images']:,}", *(_percent(row, share) for share in shares)]
+            for row in summary[key]
+        ]
+
     unusual = [
-        [row["path"], f"{row['score']:.4g}", "yes" if row["is_ood"] else "no"]
+        [
+            row["path"],
+            f"{row['score']:.4g}",
+            *("yes" if row[k] else "no" for k in ("is_ood", "stray")),
+        ]
         for row in summary["unusual"][: UNUSUAL_IN_BRIEF if brief else None]
     ]
+    against = "fresh normal images" if summary["normal"] else "the calibration scores"
     found = [
         Table(
-            "Normal images, each scored as if unseen", ["Class", "Images", "False alarms %"], alarms
+            "The images that set the threshold, each scored as if unseen",
+            ["Class", "Images", "Flagged %", "Expected % of fresh ones, at most"],
+            rows("classes", "false_alarms", "expected"),
+            note=BY_CONSTRUCTION,
         ),
-        Table("OOD images", ["Set", "Images", "Caught %", "AUROC"], caught),
-        Table("The most unusual training images", ["Image", "Score", "Flagged"], unusual),
+        Table(
+            "Fresh normal images",
+            ["Set", "Images", "False alarms %"],
+            rows("normal", "false_alarms"),
+        ),
+        Table(
+            f"OOD images, against {against}",
+            ["Set", "Images", "Caught %", "AUROC"],
+            rows("ood", "caught", "auroc"),
+        ),
+        Table("The most unusual training images", ["Image", "Score", "Flagged", "Stray"], unusual),
     ]
     return [table for table in found if table.rows]
+
+
+def _percent(row: dict[str, Any], key: str) -> str:
+    return "" if row[key] is None else percent(row, key)

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader
 from PIL import Image
 
 from ood_models.data.decode import UnreadableImage, decode
+from ood_models.data.depth import PixelRange
 from ood_models.data.imageset import ImageSet
 from ood_models.reports.tables import Table
 
@@ -27,15 +28,16 @@ class Strip:
     leads: bool = False
 
 
-def thumbnails(images: ImageSet, rows: Iterable[int]) -> list[Image.Image]:
+def thumbnails(
+    images: ImageSet, rows: Iterable[int], pixel_range: PixelRange | None
+) -> list[Image.Image]:
     """In the order of `rows`. A file that has gone since it was scored is grey."""
     wanted, position = np.unique(np.fromiter(rows, int), return_inverse=True)
     made = []
     for data in images.take(wanted).encoded():
         try:
-            made.append(
-                Image.fromarray(decode(data if isinstance(data, bytes) else b"", THUMBNAIL))
-            )
+            pixels = decode(data if isinstance(data, bytes) else b"", THUMBNAIL, pixel_range)
+            made.append(Image.fromarray(pixels))
         except UnreadableImage:
             made.append(Image.new("RGB", (1, 1), "grey"))
         made[-1].thumbnail((THUMBNAIL, THUMBNAIL))
@@ -43,10 +45,10 @@ def thumbnails(images: ImageSet, rows: Iterable[int]) -> list[Image.Image]:
 
 
 def pictures(
-    images: ImageSet, rows: Iterable[int], captions: Iterable[str]
+    images: ImageSet, rows: Iterable[int], captions: Iterable[str], pixel_range: PixelRange | None
 ) -> list[tuple[str, str]]:
     shown = []
-    for caption, image in zip(captions, thumbnails(images, rows), strict=True):
+    for caption, image in zip(captions, thumbnails(images, rows, pixel_range), strict=True):
         image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
         shown.append((caption, b64encode(jpeg.getvalue()).decode()))
     return shown

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ood_models.data.catalog import IMAGENET30
+from ood_models.data.known import CIFAR10
 from ood_models.reports.tables import Table, percent
 
-CIFAR10 = {"airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"}
 WHOLE = {"cifar": (50_000, 10_000), "imagenet30": (39_000, 3_000), "imagenet": (1_281_167, 50_000)}
 MOOD, GENERAL_AD = "BEiT-L", "DINOv2-L, 518 px, trained per class"
 
@@ -81,9 +81,9 @@ def _images(summary: dict[str, Any], task: str) -> tuple[str, str]:
 
 def beside_sweep(summary: dict[str, Any]) -> list[Table]:
     names, facts = {row["name"] for row in summary["classes"]}, summary["provenance"]
-    if names == CIFAR10 and summary["dataset"] == "cifar10":
+    if names == CIFAR10:
         task = "cifar10"
-    elif len(names) == 20 and summary["dataset"] == "cifar100" and facts.get("superclasses"):
+    elif len(names) == 20 and facts.get("superclasses"):
         task = f"cifar100 {facts['superclasses']}"
     elif names in (set(IMAGENET30), set(IMAGENET30.values())):
         task = "imagenet30"
@@ -107,14 +107,14 @@ def beside_sweep(summary: dict[str, Any]) -> list[Table]:
 
 
 def beside_benchmark(summary: dict[str, Any]) -> list[Table]:
-    if summary["dataset"] not in MULTI_CLASS:
+    if (task := summary["provenance"]["known_as"]) not in MULTI_CLASS:
         return []
-    network, text = MULTI_CLASS[summary["dataset"]]
+    network, text = MULTI_CLASS[task]
     header, *lines = (line.split() for line in text.splitlines())
     if not (shared := [name for name in header if name in summary["distance"]]):
         return []
     (ours, whole), first = (
-        _images(summary, summary["dataset"]),
+        _images(summary, task),
         summary["results"][: len(summary["distance"])],
     )
     cells = {row["ood"]: percent(row, "auroc") for row in first}

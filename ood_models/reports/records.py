@@ -1,8 +1,8 @@
 """What a flow's subflows hand to its report: references to the scores that they wrote."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -56,6 +56,7 @@ class ClassScores:
     seed: int
     by_detector: dict[str, Scored]
     extracted: int
+    failed: dict[str, str]  # why each other detector has no scores
 
     @property
     def first(self) -> Scored:
@@ -69,3 +70,23 @@ class ClassScores:
 @dataclass(frozen=True)
 class ArmScores(ClassScores):
     classes: Artifact  # predictions and diagnostics
+
+
+R = TypeVar("R", bound=ClassScores)
+
+
+def sort_out(outcomes: Sequence[tuple[str, R | BaseException]]) -> tuple[list[R], dict[str, str]]:
+    """From each named run's result or error: the results to report, and why the rest failed.
+
+    What failed under one seed is left out under all, so that every mean has the same seeds.
+    """
+    failed = {name: str(each) for name, each in outcomes if isinstance(each, BaseException)}
+    done = [each for name, each in outcomes if isinstance(each, ClassScores) and name not in failed]
+    failed |= {f"{r.name} with {spec}": why for r in done for spec, why in r.failed.items()}
+    results = []
+    for result in done:
+        kept = {
+            d: s for d, s in result.by_detector.items() if f"{result.name} with {d}" not in failed
+        }
+        results += [replace(result, by_detector=kept)] if kept else []
+    return results, failed

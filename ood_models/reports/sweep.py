@@ -17,11 +17,11 @@ BRIEF = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
 
 def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
     detectors = []
-    for detector in results[0].by_detector:
+    for detector in dict.fromkeys(name for result in results for name in result.by_detector):
         classes: dict[str, list[Measured]] = {}
         for result in results:
-            measured = result.by_detector[detector].measured()[result.name]
-            classes.setdefault(result.name, []).append(measured)
+            if scored := result.by_detector.get(detector):
+                classes.setdefault(result.name, []).append(scored.measured()[result.name])
         detectors.append(_summarise_detector(detector, classes))
     mean, count = detectors[0]["mean"], len(detectors[0]["classes"])
     return {
@@ -53,7 +53,7 @@ def _summarise_detector(detector: str, classes: Mapping[str, Sequence[Measured]]
 def _pseudo_inverse_note(result: ClassScores) -> list[str]:
     if all(getattr(make_detector(spec), "shrinkage", None) != 0 for spec in result.by_detector):
         return []
-    count, width = result.first.fitting.data()[0].embeddings.shape
+    count, width = result.first.fitting.normal_set().features.embeddings.shape
     note = (
         f"With {count} images for {width} dimensions, the paper's pseudo-inverse ignores most "
         "directions and can do worse than chance. --detector mahalanobis has no such limit."
@@ -85,7 +85,7 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     """The report page, its tables and its figures, which show the first detector."""
     keys = list(summary["detectors"][0]["mean"])
     rows = [
-        [result["detector"], row["name"], *(row[key] for key in keys)]
+        [result["detector"], row["name"], *(row[key] for key in keys), " ".join(summary["notes"])]
         for result in summary["detectors"]
         for row in result["classes"]
     ]
@@ -117,10 +117,10 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     worst = {f"The worst mistakes with {hardest} as normal": closeup.worst(first_seed[hardest])}
     return (
         drawn
-        | exports(listed, summary["headline"])
+        | exports(listed, summary)
         | {
             "report.html": render_page(summary, listed, captions, worst),
-            "results.csv": csv_bytes([["detector", "class", *keys], *rows]),
+            "results.csv": csv_bytes([["detector", "class", *keys, "notes"], *rows]),
             "auroc_matrix.csv": csv_bytes(
                 [
                     ["class", *columns],

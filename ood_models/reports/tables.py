@@ -38,8 +38,11 @@ def percent(figures: Mapping[str, Any], key: str) -> str:
     if key == "interval":
         return f"{100 * figures['auroc_low']:.2f}–{100 * figures['auroc_high']:.2f}"
     digits = 2 if key == "auroc" else 1
-    spread = f" ± {100 * figures[f'{key}_sd']:.{digits}f}" if f"{key}_sd" in figures else ""
-    return f"{100 * figures[key]:.{digits}f}{spread}"
+    value, deviation = f"{100 * figures[key]:.{digits}f}", 100 * figures.get(f"{key}_sd", 0)
+    if deviation < 1e-9:  # The seed did not matter.
+        return value
+    under = "" if round(deviation, digits) else "<"
+    return f"{value} ± {under}{max(deviation, 0.1**digits):.{digits}f}"
 
 
 def metric_table(
@@ -53,11 +56,11 @@ def metric_table(
     return Table(title, [first, *(HEADINGS[key] for key in keys)], cells, totals, note=LEGEND)
 
 
-def markdown(tables: Iterable[Table], headline: str) -> str:
+def markdown(tables: Iterable[Table], headline: str, notes: Sequence[str] = ()) -> str:
     def line(cells: Iterable[str]) -> str:
         return "| " + " | ".join(map(_plain, cells)) + " |"
 
-    lines = [f"**{_plain(headline)}**"]
+    lines = [f"**{_plain(headline)}**", *(f"\n> {_plain(note)}" for note in notes)]
     for table in tables:
         rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|"
         lines += ["", f"### {_plain(table.title)}", "", line(table.header), rule]
@@ -65,8 +68,8 @@ def markdown(tables: Iterable[Table], headline: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def latex(tables: Iterable[Table]) -> str:
-    """Tables for the booktabs package."""
+def latex(tables: Iterable[Table], notes: Sequence[str] = ()) -> str:
+    """Tables for the booktabs package. Each may be copied alone, so each caption has the notes."""
 
     def line(cells: Iterable[str]) -> str:
         return " & ".join(map(_typeset, cells)) + r" \\"
@@ -74,14 +77,18 @@ def latex(tables: Iterable[Table]) -> str:
     lines = []
     for table in tables:
         columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-        lines += [r"\begin{table}", rf"\caption{{{_typeset(f'{table.title}. {table.note}')}}}"]
+        caption = _typeset(" ".join([f"{table.title}.", table.note, *notes]))
+        lines += [r"\begin{table}", rf"\caption{{{caption}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
         lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)
 
 
-def exports(tables: Sequence[Table], headline: str) -> dict[str, bytes]:
-    return {"tables.md": markdown(tables, headline).encode(), "tables.tex": latex(tables).encode()}
+def exports(tables: Sequence[Table], summary: Mapping[str, Any]) -> dict[str, bytes]:
+    return {
+        "tables.md": markdown(tables, summary["headline"], summary["notes"]).encode(),
+        "tables.tex": latex(tables, summary["notes"]).encode(),
+    }
 
 
 def _typeset(text: str) -> str:

@@ -1,7 +1,6 @@
 """All that it takes to judge an image, and the folder that holds it."""
 
 import shutil
-import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -13,17 +12,20 @@ from typing import Any, Self
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ood_models import extraction
 from ood_models.calibration import Calibration
 from ood_models.data.imageset import Encoded
 from ood_models.detectors import Detector, make_detector
 from ood_models.diagnostics import predicted
 from ood_models.errors import UserError, some
 from ood_models.features import Features, Head
+from ood_models.networks.architectures import user_factory
 from ood_models.networks.encoder import Embedding, Encoder
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import choose_runtime
-from ood_models.specs import code_file
-from ood_models.store import MANIFEST, Artifact, json_bytes, make_key
+from ood_models.saved.destination import new_folder
+from ood_models.specs import UserCode, require_trust
+from ood_models.store import MANIFEST, Artifact, checksum, json_bytes, make_key
 
 ABOUT, NORMAL = "detector.json", "normal.json"
 PARTS = (ABOUT, NORMAL, MANIFEST, "state", "calibration", "network-0", "network-1", "code")
@@ -53,10 +55,16 @@ class Bundle:
     @property
     def key(self) -> str:
         """Changes whenever the rows would."""
-        networks = [each.identity for each in self.networks]
-        return make_key(
-            self.spec, self.calibration.scores.tolist(), self.tpr, networks, self.precision
-        )
+        networks = [(each.identity, each.preprocessing, each.classes) for each in self.networks]
+        arrays = [*self.detector.state.values(), *self.calibration.arrays().values()]
+        fitted = self.spec, sorted(checksum(each.tobytes()) for each in arrays), self.tpr
+        return make_key(extraction.VERSION, fitted, networks, self.precision)
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether its detector or a network is the user's own Python code."""
+        factories = (user_factory(each.architecture) for each in self.networks)
+        return any((UserCode.parse(self.spec), *factories))
 
     @cached_property
     def _loaded(self) -> list[tuple[Encoder, Head | None]]:
@@ -67,7 +75,7 @@ class Bundle:
         self, images: Iterable[Encoded], tpr: float | None = None
     ) -> Generator[Row, None, None]:
         """For each image: score, p_value, is_ood and any class; or, if it is unreadable, error."""
-        threshold = self.calibration.threshold(self.tpr if tpr is None else tpr)
+        self.calibration.threshold(tpr := self.tpr if tpr is None else tpr)  # It may refuse.
         copies = tee(images, len(self.networks))
         streams = [
             encoder.embed(each) for (encoder, _), each in zip(self._loaded, copies, strict=True)
@@ -75,11 +83,11 @@ class Bundle:
         with closing(streams[0]), closing(streams[-1]):
             embedded = zip(*streams, strict=True)
             while batch := list(islice(embedded, ROWS_AT_ONCE)):
-                judged = self._judge([e for e in batch if isinstance(e[0], np.ndarray)], threshold)
+                judged = self._judge([e for e in batch if isinstance(e[0], np.ndarray)], tpr)
                 for first, *_ in batch:
                     yield next(judged) if isinstance(first, np.ndarray) else {"error": str(first)}
 
-    def _judge(self, embedded: list[tuple[Embedding, ...]], threshold: float) -> Iterator[Row]:
+    def _judge(self, embedded: list[tuple[Embedding, ...]], tpr: float) -> Iterator[Row]:
         name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
         first, *second = (
             Features(np.array(rows), np.zeros(len(rows), int), name, head)
@@ -88,12 +96,7 @@ class Bundle:
         features = replace(first, second=second[0] if second else None)
         # Once woken, NumPy's threads spin on the cores that the next few images need.
         with _thread_pools().limit(limits=1 if len(first) < FEW else None, user_api="blas"):
-            scores = self.detector.score(features)
-        columns = {
-            "score": scores,
-            "p_value": self.calibration.p_values(scores),
-            "is_ood": scores > threshold,
-        }
+            columns = self.calibration.decide(self.detector.score(features), features, tpr)
         if self.classes:
             columns["class"] = np.array(self.classes)[predicted(features)]
         for values in zip(*(column.tolist() for column in columns.values()), strict=True):
@@ -102,12 +105,9 @@ class Bundle:
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """The folder appears whole, and an old detector stays until the new one is written."""
         folder = check_destination(folder, overwrite)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-            self._write(new := Path(scratch, "new"))
-            if check_destination(folder, overwrite).exists():
-                folder.rename(Path(scratch, "old"))
-            new.rename(folder)
+        with new_folder(folder) as new:
+            self._write(new)
+            check_destination(folder, overwrite)
 
     def _write(self, folder: Path) -> None:
         root, fingerprints = Artifact.at(folder), []
@@ -129,27 +129,25 @@ class Bundle:
 
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False) -> Self:
+        """Without `trust_code`, a folder that names any Python code is refused before it runs."""
         root = Artifact.at(folder)
         try:
             about, normal = root.read_json(ABOUT), root.read_json(NORMAL)
-            networks = [Network.load(root / f"network-{n}") for n in range(len(about["networks"]))]
+            count = len(about["networks"])
+            networks = [Network.load(root / f"network-{n}", trust_code) for n in range(count)]
             if [each.fingerprint for each in networks] != about["networks"]:
                 raise UserError(f"{folder} holds a network that its detector was not fitted with.")
-            spec = _found_code(
-                about["detector"], folder, trust_code, bool(code_file(about["detector"]))
-            )
+            require_trust(UserCode.parse(about["detector"]), trust_code)
+            spec = _found_code(about["detector"], root, "detector")
             detector = make_detector(spec).load(root / "state")
             calibration = Calibration.load(root / "calibration")
         except OSError as error:
             raise UserError(f"{folder} is not a whole saved detector: {error}.") from error
         for number, network in enumerate(networks):
-            name = network.architecture
-            foreign = ":" in name and not name.startswith("torchvision.models:")
-            architecture = _found_code(name, folder, trust_code, foreign)
             networks[number] = replace(
                 network,
                 fingerprint=about["features_of"][number],
-                architecture=architecture,
+                architecture=_found_code(network.architecture, root, "network"),
                 perturbation=detector.perturbation,
             )
         places = [(file, row) for file, row in normal]
@@ -174,16 +172,17 @@ def check_destination(folder: str | Path, overwrite: bool) -> Path:
 
 def _with_code(spec: str, folder: Path, kind: str) -> str:
     """Copy the user's file into the folder, and name it from there."""
-    if not (file := code_file(spec)):
+    if not ((code := UserCode.parse(spec)) and code.file):
         return spec
     (folder / "code").mkdir(exist_ok=True)
-    shutil.copyfile(file, folder / "code" / f"{kind}.py")
-    return f"code/{kind}.py:{spec.partition('.py:')[2]}"
+    shutil.copyfile(code.file, folder / "code" / f"{kind}.py")
+    return code.spec_at(f"code/{kind}.py")
 
 
-def _found_code(spec: str, folder: str | Path, trusted: bool, runs_code: bool) -> str:
-    if runs_code and not trusted:
-        raise UserError(
-            f"This detector runs its author's code ({spec}). If you trust it, pass --trust-code."
-        )
-    return f"{folder}/{spec}" if code_file(spec) else spec
+def _found_code(spec: str, folder: Artifact, kind: str) -> str:
+    """The spec with the full path of any file that it names, which must be the folder's own."""
+    if not (code := UserCode.parse(spec)):
+        return spec
+    if code.source != f"code/{kind}.py":
+        raise UserError(f"{folder.location()} names code outside its own folder: {code.source}.")
+    return code.spec_at(folder.location(code.source))

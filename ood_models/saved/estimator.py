@@ -12,10 +12,10 @@ import numpy as np
 
 from ood_models.data.datasets import TEST, TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
-from ood_models.data.inputs import Images, encoded_images
-from ood_models.data.packs import pack_encoded
+from ood_models.data.inputs import Images, encoded_images, image_set
 from ood_models.errors import UserError, with_reasons
 from ood_models.extraction import extract
+from ood_models.networks.network import Network
 from ood_models.networks.runtime import choose_runtime
 from ood_models.plans.fit import plan_fit
 from ood_models.saved.bundle import Bundle, Row
@@ -35,6 +35,7 @@ class OODDetector:
         self.settings, self.cache = FitSettings.of(**settings), cache
         self.unreadable_: dict[str, str] = {}
         self._bundle: Bundle | None = None
+        self._network: Network | None = None  # a loaded detector's, which a new fit keeps
 
     def fit(
         self,
@@ -49,7 +50,9 @@ class OODDetector:
         """
         scratch = tempfile.TemporaryDirectory()
         store = str(Path(self.cache or scratch.name).expanduser().absolute())
-        train = _as_set(images, TRAIN, store)
+        train = _as_set(
+            images, TRAIN, store, keep_anomalous=labels is not None or bool(self.settings.arch)
+        )
         calibration = self.settings.calibration if calibration is None else calibration
         if any(each is not None and len(each) != len(train) for each in (labels, groups)):
             raise UserError(f"Labels and groups need one value for each of {len(train)} images.")
@@ -60,16 +63,23 @@ class OODDetector:
             train = train.grouped(list(map(str, groups)))
         held_out = None if calibration is None else _as_set(calibration, TEST, store)
         runtime = choose_runtime(self.settings.device, self.settings.precision)
-        fitting = plan_fit(self.settings, train, held_out, runtime, store)
+        plan = plan_fit(self.settings, train, held_out, runtime, store, network=self._network)
+        fitting = plan.fitting
+        for note in plan.notes:
+            warnings.warn(note, stacklevel=2)
         sets = [each.load_images() for each in fitting.sets]
         extract(sets, fitting.features.networks[0], runtime, store)
+        if self.settings.arch or self._network:
+            fitting.accuracy()
         fitting.calibrate()
         self.unreadable_ = {
             name: why for s in fitting.sets for name, why in s.load().unreadable.items()
         }
         if self.unreadable_:
             warnings.warn(f"Left out as unreadable: {with_reasons(self.unreadable_)}", stacklevel=2)
-        self._bundle = replace(bundle_of(record(fitting), store), device=runtime.device)
+        self._bundle = replace(
+            bundle_of(record(fitting), store, trust_code=True), device=runtime.device
+        )
         self._scratch = scratch  # It may hold the network.
         return self
 
@@ -92,8 +102,11 @@ class OODDetector:
 
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False, device: str = "auto") -> Self:
-        loaded = cls()
-        loaded._bundle = replace(Bundle.load(folder, trust_code), device=device)
+        """A saved detector. Fitting it again keeps its network, its kind of detector and `tpr`."""
+        bundle = replace(Bundle.load(folder, trust_code), device=device)
+        precision = "auto" if bundle.precision == "int8" else bundle.precision
+        loaded = cls(detector=bundle.spec, tpr=bundle.tpr, precision=precision, device=device)
+        loaded._bundle, loaded._network = bundle, bundle.networks[0]
         return loaded
 
     @property
@@ -109,11 +122,10 @@ class OODDetector:
         return np.array([row[name] for row in rows])
 
 
-def _as_set(images: Images, split: tuple[str, ...], store: str) -> ImageSet:
+def _as_set(
+    images: Images, split: tuple[str, ...], store: str, keep_anomalous: bool = False
+) -> ImageSet:
     """One path is opened as `mood fit` opens it, so that class folders give labels."""
-    if isinstance(images, ImageSet):
-        return images
     if isinstance(images, str | PathLike):
-        return open_images(Source.at(str(images)), split)
-    names, encoded = encoded_images(images)
-    return replace(pack_encoded(encoded, store), ids=np.array(names, dtype=object))
+        return open_images(Source.at(str(images)), split, keep_anomalous=keep_anomalous)
+    return image_set(images, store)

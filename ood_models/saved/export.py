@@ -12,7 +12,7 @@ from ood_models.fitting import Fitting
 from ood_models.networks.network import Network
 from ood_models.rows import thinned
 from ood_models.saved.bundle import Bundle
-from ood_models.specs import absolute, code_version
+from ood_models.specs import UserCode, absolute, code_version, require_trust
 from ood_models.store import Artifact, MissingArtifact, json_bytes
 
 FITTED = "fitted.json"
@@ -37,11 +37,16 @@ def record(fitting: Fitting) -> dict[str, Any]:
     return json.loads(json_bytes(found))
 
 
-def bundle_of(fitted: Mapping[str, Any], store: str) -> Bundle:
+def bundle_of(
+    fitted: Mapping[str, Any], store: str, trust_code: bool, named: bool = False
+) -> Bundle:
+    """From a `record`. A detector's file that the user has `named` needs no further trust."""
     spec = fitted["detector"]
-    detector = make_detector(spec).load(Artifact(store, fitted["state"]))
+    networks = tuple(Network.of(each, store, trust_code) for each in fitted["networks"])
+    require_trust(UserCode.parse(spec), trust_code or named)
     if code_version(spec) != fitted["code_version"]:
         raise UserError(f"{spec} has changed since the run. Run it again, and export that run.")
+    detector = make_detector(spec).load(Artifact(store, fitted["state"]))
     images = ImageSet.load(Artifact(store, fitted["images"]))
     if fitted["normal"] is not None:
         images = images.only([fitted["normal"]])
@@ -51,13 +56,19 @@ def bundle_of(fitted: Mapping[str, Any], store: str) -> Bundle:
         detector,
         Calibration.load(Artifact(store, fitted["calibration"])),
         fitted["tpr"],
-        tuple(Network.of(each, store) for each in fitted["networks"]),
+        networks,
         fitted["precision"],
         [(images.files[images.sources[row]], int(images.rows[row])) for row in rows],
     )
 
 
-def export(run: Artifact, name: str | None, detector: str | None, seed: int | None) -> Bundle:
+def export(
+    run: Artifact,
+    name: str | None,
+    detector: str | None,
+    seed: int | None,
+    trust_code: bool = False,
+) -> Bundle:
     """`name` is a sweep's class or a benchmark's network. What is not given is the run's first."""
     try:
         listed: Sequence[dict[str, Any]] = run.read_json(FITTED)
@@ -73,6 +84,6 @@ def export(run: Artifact, name: str | None, detector: str | None, seed: int | No
             if wanted is not None and wanted not in known:
                 raise unknown(key, str(wanted), map(str, known))
             listed = [each for each in listed if wanted in (None, each[key])]
-        return bundle_of(listed[0], run.store)
+        return bundle_of(listed[0], run.store, trust_code, named=detector is not None)
     except MissingArtifact as error:
         raise UserError(f"Cannot export from that run: {error}.") from error

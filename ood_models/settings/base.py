@@ -1,5 +1,7 @@
 """The settings that several flows share."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from os import PathLike
@@ -9,6 +11,7 @@ from ood_models.errors import UserError, unknown
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 PAPER_BACKBONE = "beit_large_patch16_224.in22k_ft_in22k"
+SIZE = r"([1-9]\d*)(?:[xX×]([1-9]\d*))?"
 COMMON_PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "fast": {"image_size": 112},
@@ -70,9 +73,14 @@ class Settings(Options):
         "cifar10", "A built-in name, or a folder with train and test as Parquet or class folders."
     )
     preset: str = setting("default", "A named group of settings; see `mood list`.")
-    backbone: str = setting(DEFAULT_BACKBONE, "A timm name, or a folder of weights and config.")
+    backbone: str = setting(DEFAULT_BACKBONE, "A timm name, or a model's folder or hf-hub:NAME.")
     checkpoint: str | None = setting(None, "A file of weights to load into the backbone.")
-    image_size: int | None = setting(None, "Input side in pixels; the backbone's own if unset.")
+    image_size: int | str | None = setting(
+        None, "Input side in pixels, or a classifier's HEIGHTxWIDTH; the backbone's own if unset."
+    )
+    pixel_range: tuple[float, ...] = setting(
+        (), "The values of black and white in images that are not 8-bit; learned if unset."
+    )
     crop: bool = setting(False, "Centre-crop as the paper does, instead of using the whole image.")
     interpolation: Literal["auto", "bicubic", "bilinear", "dct"] = setting(
         "auto", "How images are resized; auto suits the backbone, and is bicubic for a classifier."
@@ -84,6 +92,7 @@ class Settings(Options):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "The networks' arithmetic; auto is int8 or 16-bit where the hardware has it."
     )
+    trim: bool = setting(True, "Leave stray training images out of what a detector is fitted on.")
     imagenet: str | None = setting(None, "Your copy of ImageNet-1k or ImageNet-30.")
 
     def __post_init__(self) -> None:
@@ -92,7 +101,25 @@ class Settings(Options):
         check_tpr(self.tpr)
         if not self.seed or min(self.seed) < 0:
             raise UserError("--seed takes whole numbers from 0 up.")
-        self._require_positive("image_size", "train_per_class", "test_per_class")
+        self._require_positive("train_per_class", "test_per_class")
+        if self.image_size is not None and not re.fullmatch(SIZE, str(self.image_size)):
+            raise UserError(f"--image-size is such as 224 or 128x256, not {self.image_size}.")
+        ends = self.pixel_range
+        if ends and not (len(ends) == 2 and 0 < ends[1] - ends[0] < math.inf):
+            raise UserError("--pixel-range takes the value of black, then a higher one for white.")
+
+    @property
+    def shape(self) -> tuple[int, int] | None:
+        """The height and width that --image-size gives."""
+        found = re.fullmatch(SIZE, str(self.image_size))
+        return (int(found[1]), int(found[2] or found[1])) if found else None
+
+    @property
+    def side(self) -> int | None:
+        """--image-size for a backbone, whose input is square."""
+        if self.shape and len(set(self.shape)) > 1:
+            raise UserError("Only your own classifier (--arch, --checkpoint) takes HEIGHTxWIDTH.")
+        return self.shape[0] if self.shape else None
 
     def title(self, name: str, seed: int) -> str:
         return name if len(self.seed) == 1 else f"{name} (seed {seed})"

@@ -6,7 +6,15 @@ from typing import Any, ClassVar, Literal
 
 from ood_models.errors import UserError, unknown
 from ood_models.methods import METHODS, ONE_CLASS_DETECTOR
-from ood_models.recipes import DML_RECIPES, FIELDS, Augmentation, Recipe, Situation, make_recipe
+from ood_models.recipes import (
+    DML_RECIPES,
+    FIELDS,
+    Augmentation,
+    Recipe,
+    Scale,
+    Situation,
+    make_recipe,
+)
 from ood_models.settings.base import (
     COMMON_PRESETS,
     PAPER_BACKBONE,
@@ -38,6 +46,8 @@ class TrainingSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("workers")
+        if not self.save_every >= 0:
+            raise UserError(f"--save-every is a number of seconds, not {self.save_every:g}.")
 
     def recipe_for(self, spec: str, situation: Situation, flags: bool = True) -> Recipe:
         if not flags:
@@ -56,6 +66,7 @@ class SweepSettings(TrainingSettings):
             "crop": True,
             "detector": ("mahalanobis:shrinkage=0",),
             "superclasses": "csi",
+            "trim": False,
         },
         "tiny": {"image_size": 56},
     }
@@ -76,11 +87,6 @@ class SweepSettings(TrainingSettings):
         if not self.detector:
             raise UserError("Name at least one --detector.")
 
-    @classmethod
-    def defaults(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        tuned = (chosen.get("preset"), chosen.get("dataset")) == ("paper", "imagenet30")
-        return super().defaults(chosen) | ({"finetune": True} if tuned else {})
-
 
 @dataclass(frozen=True, kw_only=True)
 class StartSettings(TrainingSettings):
@@ -88,7 +94,7 @@ class StartSettings(TrainingSettings):
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         **COMMON_PRESETS,
-        "paper": {"backbone": PAPER_BACKBONE, "crop": True},
+        "paper": {"backbone": PAPER_BACKBONE, "crop": True, "trim": False},
         "tiny": {"arch": "vit-2-32"},
     }
     DML_ARCHITECTURES: ClassVar[dict[str, str]] = {"fast": "wrn-16-2", "tiny": "wrn-10-1"}
@@ -109,17 +115,21 @@ class StartSettings(TrainingSettings):
             return {name: value for name, value in values.items() if name != "arch"}
         if not cls._is_dml(chosen):
             return values
-        usual = "resnet50" if str(chosen.get("dataset")).startswith("imagenet") else "wrn-40-2"
-        arch = cls.DML_ARCHITECTURES.get(str(chosen.get("preset")), usual)
-        return {"arch": arch, "crop": True}
+        return {"arch": cls.DML_ARCHITECTURES.get(str(chosen.get("preset")), "auto"), "crop": True}
 
     @classmethod
     def _is_dml(cls, chosen: Mapping[str, Any]) -> bool:
         return str(chosen.get("recipe")).partition(":")[0] in DML_RECIPES
 
-    def situation(self, dataset: str, one_class: bool = False) -> Situation:
+    def situation(self, scale: Scale, one_class: bool = False) -> Situation:
         from_scratch = self.arch is not None and self.checkpoint is None
-        return Situation(self.preset, from_scratch, one_class, dataset.startswith("imagenet"))
+        return Situation(self.preset, from_scratch, one_class, scale)
+
+    def architecture(self, scale: Scale) -> str | None:
+        """--arch, where `auto` is the DML paper's network for data of that scale."""
+        if self.arch != "auto":
+            return self.arch
+        return "resnet50" if scale == "imagenet" else "wrn-40-2"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import distributed
 
+from ood_models import extraction, fitting
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
 from ood_models.extraction import extract, read_features
@@ -49,5 +50,7 @@ class Validation:
         self._place(job).write({"auroc.json": json_bytes(auroc(*map(detector.score, tests)))})
 
     def _place(self, job: Job) -> Artifact:
-        key = make_key(job.result.key, self, code_version(self.detector))
+        key = make_key(
+            job.result.key, self, code_version(self.detector), extraction.VERSION, fitting.VERSION
+        )
         return Artifact(job.train.store, f"validations/{key}")

@@ -42,6 +42,8 @@ def assert_same(rows, expected):
 def test_the_report_finds_the_stray_and_more_images_extract_only_those(made, backbone):
     assert made.summary["unusual"][0]["path"] == "normal/stray.png"
     assert made.summary["ood"][0]["caught"] == 0.5
+    assert made.summary["unusual"][0]["stray"]
+    assert made.summary["fitted_images"] < 61
     flat_folder(made.normal, 0, 2, first=5000)
     assert (
         fit(made.normal, out=made.root / "more", backbone=backbone, precision="float32")[
@@ -49,6 +51,16 @@ def test_the_report_finds_the_stray_and_more_images_extract_only_those(made, bac
         ]
         == 2
     )
+
+
+def test_a_normal_class_among_the_ood_images_measures_false_alarms(backbone, tmp_path):
+    for folder, kind, count in ("train/good", 0, 30), ("test/good", 0, 7), ("test/crack", 1, 5):
+        flat_folder(tmp_path / "part" / folder, kind, count, first=100 * count)
+    summary = fit(
+        tmp_path / "part", out=tmp_path / "out", backbone=backbone, ood=tmp_path / "part/test"
+    )
+    ((normal,), (ood,)) = summary["normal"], summary["ood"]
+    assert (normal["images"], ood["images"], ood["auroc"]) == (7, 5, 1)
 
 
 def test_the_command_scores_as_python_does_gates_and_starts_no_service(made, tmp_path):

@@ -29,7 +29,7 @@ def test_values_arrive_as_each_interface_spells_them():
         ({"tpr": 95}, "such as 0.95"),
         ({"tpr": float("nan")}, "between 0 and 1"),
         ({"train_per_class": 0}, "--train-per-class must be above 0"),
-        ({"image_size": "big"}, "--image-size: .*integer.*'big'"),
+        ({"image_size": "big"}, "--image-size is such as 224"),
         ({"preset": "fats"}, "Did you mean 'fast'"),
         ({"backbon": "x"}, "Did you mean 'backbone'"),
         ({"superclasses": "x"}, "'standard' or 'csi'"),

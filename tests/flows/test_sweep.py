@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +35,7 @@ class TestOnOneServer:
             one_class_sweep(dataset=data, backbone=backbone)
         summary = failure.value.summary
         assert [row["name"] for row in summary["classes"]] == ["blue", "red"]
+        assert "Class green failed" in Path(summary["report"]).with_name("tables.md").read_text()
         parent, children = running.mlflow_family(workspace.home(), summary["mlflow_run_id"])
         statuses = {name: child.info.status for name, child in children.items()}
         assert statuses == {"blue": "FINISHED", "green": "FAILED", "red": "FINISHED"}
@@ -41,6 +43,12 @@ class TestOnOneServer:
         flow_run = parent.data.tags["prefect_flow_run"]
         query = "SELECT state_type FROM flow_run WHERE id = ?"
         assert running.prefect_rows(workspace.home(), query, flow_run) == [("FAILED",)]
+
+    def test_a_failed_detector_costs_only_its_own_results(self, tmp_path, backbone):
+        data = class_folders(tmp_path, ("a", "b"))
+        with pytest.raises(PartialFailure, match="a with relative-knn failed") as failure:
+            one_class_sweep(data, backbone=backbone, detector=["relative-knn", "knn"], classes="a")
+        assert [each["detector"] for each in failure.value.summary["detectors"]] == ["knn"]
 
     def test_cold_and_warm_caches_agree_and_seeds_share_features(
         self, tmp_path, backbone, monkeypatch

@@ -7,7 +7,7 @@ from ood_models.calibration import Calibration, images_needed
 from ood_models.data.split import fewest_images, make_split
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError
-from ood_models.evaluation import calibrate
+from ood_models.normal_set import NormalSet
 from samples import features
 
 
@@ -85,8 +85,8 @@ def test_about_five_percent_of_fresh_images_are_flagged(spec, count):
     random, flagged = np.random.default_rng(0), []
     for seed in range(40):
         train, fresh = (features(3 + random.normal(size=(n, 64))) for n in (count, 300))
-        split = make_split(names(count), train.labels, seed, 0.95)
-        detector = make_detector(spec).fit(train.take(split.fit))
-        threshold = calibrate(detector, train, split).threshold(0.95)
+        normal = NormalSet(train, names(count), np.zeros(count, bool), 0.95)
+        detector = normal.fit(make_detector(spec), seed)
+        threshold = normal.calibrate(detector, seed).threshold(0.95)
         flagged.append(np.mean(detector.score(fresh) > threshold))
     assert 0.03 < np.mean(flagged) < 0.06

@@ -13,9 +13,11 @@ from pytorch_ood.model import WideResNet
 
 from ood_models import features_of
 from ood_models.errors import UserError
+from ood_models.networks.checkpoints import read_weights
 from ood_models.networks.network import Network
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.networks.weights import read_weights
+from ood_models.networks.resolve import resolve_network
+from ood_models.settings import DEFAULT_BACKBONE
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
 STATED = {
@@ -81,13 +83,55 @@ def test_a_factory_in_a_file_and_what_is_refused(tmp_path):
         features_of(PIXELS, **given)
 
 
+@pytest.mark.parametrize(
+    ("key", "prefix", "zipped"),
+    [("net", "backbone.", True), ("model_state", "_orig_mod.", False), ("weights", "model.", True)],
+)
+def test_weights_are_found_wherever_training_code_put_them(tmp_path, key, prefix, zipped):
+    state = torch.nn.Linear(2, 2).state_dict()
+    content = {
+        key: {prefix + k: v for k, v in state.items()},
+        "args": Namespace(),
+        "best": np.ones(1),
+    }
+    torch.save(content, file := tmp_path / "model.pth", _use_new_zipfile_serialization=zipped)
+    torch.testing.assert_close(read_weights(file, state).state, dict(state))
+
+
+def test_averaged_weights_win_and_it_says_so(tmp_path):
+    raw, mean = (timm.create_model("resnet10t", num_classes=3) for _ in range(2))
+    content = {"state_dict": raw.state_dict(), "state_dict_ema": mean.state_dict()}
+    torch.save(content, file := tmp_path / "model.pth")
+    with pytest.warns(match=r"averaged weights \(state_dict_ema\)"):
+        found = features_of(PIXELS, "resnet10t", checkpoint=file, **STATED)
+    np.testing.assert_allclose(found.logits, logits(mean), atol=1e-4)
+
+
+def test_a_classifier_may_take_one_channel_and_any_shape(tmp_path):
+    model = timm.create_model("resnet10t", num_classes=3, in_chans=1).eval()
+    torch.save(model.state_dict(), file := tmp_path / "model.pth")
+    grey = np.random.default_rng(0).integers(256, size=(2, 32, 64), dtype="u1")
+    found = features_of(
+        list(grey), "resnet10t", checkpoint=file, **STATED | {"image_size": "32x64"}
+    )
+    expected = model((torch.tensor(grey)[:, None] / 255 - 0.4) / 0.3).detach()
+    np.testing.assert_allclose(found.logits, expected, atol=2e-3)
+
+
+def test_dinov2_in_the_transformers_layout_is_the_default_backbone():
+    folder = resolve_network("hf-hub:facebook/dinov2-small").weights.rpartition("/")[0]
+    theirs, ours = resolve_network(folder), resolve_network(DEFAULT_BACKBONE)
+    assert (theirs.fingerprint, theirs.preprocessing) == (ours.fingerprint, ours.preprocessing)
+    torch.testing.assert_close(theirs.build().state_dict(), ours.build().state_dict())
+
+
 def test_code_named_in_a_checkpoint_never_runs(tmp_path):
     class Touches:
         def __reduce__(self):
             return shutil.copy, (__file__, str(tmp_path / "ran"))
 
     torch.save({"model": {"w": torch.ones(1)}, "args": Touches()}, file := tmp_path / "model.pth")
-    assert list(read_weights(file)) == ["w"]
+    assert list(read_weights(file, ["w"]).state) == ["w"]
     assert not (tmp_path / "ran").exists()
 
 

@@ -19,7 +19,7 @@ from ood_models.networks.resolve import resolve_network
 from ood_models.networks.runtime import Runtime, choose_runtime
 from ood_models.settings import DEFAULT_BACKBONE
 from ood_models.store import Artifact
-from samples import SHARED, class_folders, encode, features, needs_real_data, picture, tiny_backbone
+from samples import SHARED, class_folders, encode, needs_real_data, picture, tiny_backbone
 
 EXACT = Runtime("cpu", "float32")
 
@@ -132,15 +132,6 @@ def test_fewer_images_than_dimensions_on_real_features(store):
     is_tree = test.images.labels == test.images.classes.index("trees")
     assert train.features.embeddings.shape == (250, 384)
     assert auroc(scores[is_tree], scores[~is_tree]) > 0.97
-
-
-def test_copies_are_found_despite_rounding_and_near_misses_are_not():
-    random = np.random.default_rng(0)
-    rows = 5 + random.normal(size=(3000, 64))
-    rounded, other = (rows[:9] * (1 + e * random.normal(size=(9, 64))) for e in (1e-6, 1e-3))
-    numbers = features(np.vstack([rows, rows[:9], rounded, other])).copies()
-    assert list(numbers[3000:3018]) == 2 * list(numbers[:9])
-    assert len(set(numbers)) == 3009
 
 
 def test_features_too_large_for_memory_give_the_same_scores(store, monkeypatch):

@@ -4,8 +4,10 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from ood_models import OODDetector
 from ood_models.data.packs import pack_encoded
 from ood_models.networks.network import Network
 from ood_models.networks.runtime import Runtime
@@ -44,3 +46,10 @@ def test_a_network_and_a_checkpoint_load(store):
     learner = Learner(job, job.objective(network.classes))
     assert learner.restore(10)[0] == 1
     assert (learner.objective.head.arrays().weight == network.head().weight).all()
+
+
+def test_a_detector_with_a_pixel_range_and_a_rare_class_gives_the_scores_that_it_gave():
+    noise = np.random.default_rng(99).integers(200, size=(8, 8), dtype="u2")
+    rows = OODDetector.load(FIRST.with_name("2") / "detector").rows([noise + 1000, noise + 1600])
+    assert [row["score"] for row in rows] == pytest.approx([7.971, 677.1], rel=0.02)
+    assert (rows[1]["is_ood"], rows[1]["p_value"]) == (True, 1 / 7)

@@ -2,12 +2,27 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from ood_models import metrics
 from ood_models.evaluation import Measured, over_seeds
 
 scores = st.lists(st.integers(-20, 20), min_size=1, max_size=60).map(np.array)
+
+
+def measure(groups, normal, threshold):
+    return Measured.of(groups, normal, {name: each > threshold for name, each in groups.items()})
+
+
+@pytest.mark.parametrize(("count", "truth"), [(20, 0.9), (20, 0.99), (50, 0.995)])
+def test_intervals_cover_the_truth_with_few_images_and_few_mistakes(count, truth):
+    random, gap, covered = np.random.default_rng(0), 2**0.5 * norm.ppf(truth), []
+    for _ in range(150):
+        groups = {"a": random.normal(0, 1, count), "b": random.normal(gap, 1, count)}
+        found = measure(groups, "a", 0).figures()
+        covered.append(found["auroc_low"] <= truth <= found["auroc_high"])
+    assert np.mean(covered) >= 0.93
 
 
 def test_the_two_fpr95_conventions_are_not_mirrored():
@@ -58,13 +73,13 @@ def test_replicates_of_the_same_images_are_paired():
 
 def test_ood_classes_weigh_equally_in_auroc_and_pool_at_the_threshold():
     groups = {"normal": np.array([1.0, 2, 3, 4]), "easy": np.full(9, 9.0), "hard": np.array([2.5])}
-    measured = Measured.of(groups, "normal", threshold=3)
+    measured = measure(groups, "normal", threshold=3)
     assert measured.against == {"easy": 1.0, "hard": 0.5}
     assert [measured.values[k] for k in ("auroc", "tpr", "ood_rejected")] == [0.75, 0.75, 0.9]
 
 
 def test_several_seeds_give_a_sample_deviation():
-    runs = [Measured.of({"a": np.array([1.0, 3]), "b": np.array([x])}, "a", 2) for x in (2.0, 4.0)]
+    runs = [measure({"a": np.array([1.0, 3]), "b": np.array([x])}, "a", 2) for x in (2.0, 4.0)]
     assert over_seeds(runs)["auroc"] == 0.75
     assert over_seeds(runs)["auroc_sd"] == pytest.approx(0.5 / 2**0.5)
     assert "auroc_sd" not in over_seeds(runs[:1])

@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
+from ood_models.data.packs import pack_encoded
 from ood_models.errors import UserError
 from ood_models.networks.encoder import Encoder
 from ood_models.networks.preprocessing import Preprocessing
@@ -65,8 +66,9 @@ def test_dct_is_bicubic_for_all_other_images(shape, side):
         ({"crop": True}, "bicubic"),
     ],
 )
-def test_only_the_default_backbone_enlarges_by_dct_unless_asked(given, expected):
-    network = starting_network(SweepSettings.of(**given), None, 0, "", silent)
+def test_only_the_default_backbone_enlarges_by_dct_unless_asked(given, expected, store):
+    images = pack_encoded([picture(0, 0)], store)
+    network = starting_network(SweepSettings.of(**given), None, images, 0, "", silent)
     assert network.preprocessing.interpolation == expected
 
 

@@ -98,7 +98,7 @@ def test_the_papers_schedules():
     assert (one.lr, one.epochs, one.layer_decay, one.warmup * 90) == pytest.approx(
         (2e-3, 90, 0.85, 5)
     )
-    dml = make_recipe("mnc", Situation(from_scratch=True, imagenet=True))
+    dml = make_recipe("mnc", Situation(from_scratch=True, scale="imagenet"))
     assert (dml.epochs, dml.batch_size, dml.omega_from * 90) == pytest.approx((90, 256, 50))
 
 

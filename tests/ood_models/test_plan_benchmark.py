@@ -6,6 +6,7 @@ import pytest
 
 from mood.flows.parameters import resolve
 from ood_models.data.datasets import locate
+from ood_models.data.known import CIFAR10
 from ood_models.errors import UserError
 from ood_models.networks.runtime import Hardware, Runtime
 from ood_models.plans.benchmark import plan_benchmark
@@ -31,8 +32,12 @@ def plan(tmp_path, store, monkeypatch):
     return make
 
 
-def test_ood_sets_are_near_or_far_by_the_suite_or_by_the_users_word(plan):
-    found = plan(ood=["./cifar100", "textures32", "mine"]).distance
+def test_ood_sets_are_near_or_far_by_the_suite_or_by_the_users_word(plan, tmp_path):
+    assert plan(ood="./cifar100").distance == {"cifar100": None}  # It is only named like CIFAR-10.
+    for number, name in enumerate(CIFAR10):
+        for split in ("train", "test"):
+            flat_folder(tmp_path / "any" / split / name, 0, 4, first=100 * number + 9 * len(split))
+    found = plan(dataset="any", ood=["./cifar100", "textures32", "mine"]).distance
     assert found == {"cifar100": "near", "textures32": "far", "mine": None}
     assert plan(ood="near=mine").distance == {"mine": "near"}
 
@@ -46,6 +51,27 @@ def test_no_stage_sees_an_image_that_calibrates_or_tests(plan, tmp_path):
     first, second = found.seeds.values()
     assert first.held_out.fingerprint != second.held_out.fingerprint
     assert first.network.fingerprint != second.network.fingerprint
+
+
+def test_a_name_chooses_neither_network_nor_schedule(plan, tmp_path):
+    (tmp_path / "cifar10").rename(tmp_path / "imagenette")
+    found = plan(dataset="imagenette", method="dml", preset="default")
+    assert (found.seeds[0].network.name, found.recipes["cross-entropy"].epochs) == ("wrn-40-2", 200)
+
+
+def test_imagenet_labels_in_an_ood_set_are_a_marked_leak(plan, tmp_path):
+    flat_folder(tmp_path / "other/n01440764", 3, 2)
+    flat_folder(tmp_path / "other/n02102040", 3, 2, first=0)
+    given = {"backbone": "resnet18.a1_in1k", "preset": "default", "finetune": False}
+    assert not plan(**given).notes
+    assert "include the classes of other" in plan(**given, ood="other").notes[0]
+
+
+def test_id_classes_among_the_ood_images_are_left_out(plan, tmp_path):
+    flat_folder(tmp_path / "other/red", 0, 2)
+    flat_folder(tmp_path / "other/yellow", 3, 3)
+    found = plan(ood="other")
+    assert (len(found.ood["other"]), "left out as ID classes: red" in found.notes[0]) == (3, True)
 
 
 def test_methods_and_studies_are_arms_of_one_flow(plan):

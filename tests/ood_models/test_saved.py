@@ -12,10 +12,9 @@ from PIL import Image
 
 from ood_models import OODDetector, features_of
 from ood_models.data.datasets import locate, open_dataset
-from ood_models.data.split import make_split
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError
-from ood_models.evaluation import calibrate
+from ood_models.normal_set import NormalSet
 from ood_models.saved import batch
 from ood_models.saved.batch import score_files
 from ood_models.settings import ScoreSettings
@@ -52,6 +51,34 @@ def test_a_saved_detector_stands_alone_and_gives_verdicts(saved):
     assert detector.predict([picture(0, seed) for seed in range(100)]).mean() < 0.15
     with pytest.raises(UserError, match="takes 99 calibration images"):
         detector.predict(picture(0, 0), tpr=0.99)
+
+
+def test_a_loaded_detector_is_fitted_again_as_what_it_was(backbone, tmp_path):
+    red, green = ([picture(kind, seed) for seed in range(12)] for kind in (0, 1))
+    stated = {"backbone": backbone, "detector": "knn:k=2", "tpr": 0.8, "precision": "float32"}
+    OODDetector(**stated).fit(red).save(tmp_path)
+    again, expected = OODDetector.load(tmp_path).fit(green), OODDetector(**stated).fit(green)
+    assert again.rows(red + green) == expected.rows(red + green)
+
+
+def test_a_new_extraction_version_reuses_nothing(backbone, tmp_path, monkeypatch):
+    for version in (1, 1, 2):
+        monkeypatch.setattr("ood_models.extraction.VERSION", version)
+        OODDetector(tmp_path, backbone=backbone).fit([picture(0, seed) for seed in range(20)])
+    kinds = "features", "detectors", "calibrations"
+    assert [len(list((tmp_path / kind).iterdir())) for kind in kinds] == [2, 2, 2]
+
+
+def test_the_pixel_range_is_saved_with_the_detector(backbone, tmp_path):
+    def twelve_bit(kind, seed):
+        noise = np.random.default_rng(seed).integers(200, size=(32, 32), dtype="u2")
+        return noise + np.uint16(1000 + 300 * kind)
+
+    with pytest.warns(match="are read as black to white"):
+        OODDetector(backbone=backbone).fit([twelve_bit(0, n) for n in range(40)]).save(tmp_path)
+    detector = OODDetector.load(tmp_path)
+    assert detector.predict([twelve_bit(1, n) for n in range(50, 60)]).all()
+    assert detector.predict([twelve_bit(0, n) for n in range(50, 90)]).mean() < 0.2
 
 
 def test_every_form_of_an_image_scores_alike(saved, tmp_path):
@@ -105,6 +132,8 @@ def test_a_guarded_classifier_needs_unseen_images_and_trust(tmp_path):
     for calibration, message in (None, "never saw"), (train, "21 images in --calibration"):
         with pytest.raises(UserError, match=message):
             detector.fit(train, calibration=calibration)
+    with pytest.raises(UserError, match="near chance"):
+        detector.fit(train, labels=list("gbr") * 7, calibration=fresh)
     detector.fit(train, calibration=fresh).save(tmp_path / "out")
     code.unlink()
     with pytest.raises(UserError, match="--trust-code"):
@@ -178,12 +207,12 @@ def test_every_real_format_is_read_and_exif_copies_score_alike(score):
 @pytest.mark.parametrize("count", [30, 200])
 def test_fresh_images_are_flagged_at_about_the_requested_rate(tmp_path, backbone, count):
     images = open_dataset(locate("digits", tmp_path)).train
+    assert len(images.digests) > 1000
     features, random, rates = features_of(images, backbone=backbone), np.random.default_rng(0), []
     for seed in range(60):
         chosen, fresh = np.split(random.permutation(len(images)), [count])
-        train = features.take(chosen)
-        split = make_split(images.digests[chosen], train.labels, seed, 0.95)
-        detector = make_detector("mahalanobis").fit(train.take(split.fit))
-        threshold = calibrate(detector, train, split).threshold(0.95)
+        normal = NormalSet.of(features.take(chosen), images.take(chosen), 0.95)
+        detector = normal.fit(make_detector("mahalanobis"), seed)
+        threshold = normal.calibrate(detector, seed).threshold(0.95)
         rates.append(np.mean(detector.score(features.take(fresh)) > threshold))
     assert 0.015 < np.mean(rates) < 0.05 + 2 * np.std(rates) / 60**0.5
