@@ -22,7 +22,7 @@ from ood_models.normal_set import NormalSet
 from ood_models.specs import code_version
 from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
 
-VERSION = 8  # Raise it when a change to splits, detectors or metrics changes their results.
+VERSION = 9  # Raise it when a change to splits, detectors or metrics changes their results.
 ID = "id"
 
 _loading = threading.Lock()

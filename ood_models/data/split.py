@@ -13,7 +13,7 @@ from ood_models.errors import UserError
 from ood_models.store import checksum
 
 FOLDS = 10
-SMALLEST_HOLDOUT = 100
+USUAL_HOLDOUT, SMALLEST_HOLDOUT = 100, 80  # images, and distinct ones among them
 FEWEST_TO_TRAIN = 8
 
 
@@ -77,11 +77,13 @@ def make_split(
     if not cross_fits and len(first) >= 2 * needed:
         merged = np.searchsorted(np.bincount(fold[first]).cumsum(), needed)
         fold = np.where(fold <= merged, 0, fold)
-    elif len(first) // FOLDS < max(SMALLEST_HOLDOUT, needed):
+    elif len(groups) // FOLDS < USUAL_HOLDOUT or len(first) // FOLDS < max(
+        SMALLEST_HOLDOUT, needed
+    ):
         folds = [(np.flatnonzero(fold != k), first[fold[first] == k]) for k in np.unique(fold)]
         return Split(np.arange(len(groups)) if cross_fits else folds[0][0], folds, len(folds))
     fit, counts = np.flatnonzero(fold != 0), np.bincount(labels[first])
-    rare = first[(is_rare(counts) & (counts < FOLDS * SMALLEST_HOLDOUT))[labels[first]]]
+    rare = first[(is_rare(counts) & (counts < FOLDS * USUAL_HOLDOUT))[labels[first]]]
     further = [(np.flatnonzero(fold != k), rare[fold[rare] == k]) for k in set(fold[rare]) - {0}]
     return Split(fit, [(fit, first[fold[first] == 0]), *further], 1)
 
