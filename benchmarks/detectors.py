@@ -9,7 +9,7 @@ from pytorch_ood import detector as peers
 
 from benchmarks.harness import race, show
 from ood_models.detectors import make_detector
-from ood_models.features import Features, Head
+from ood_models.features.embeddings import Features, Head
 
 WIDTH = 768
 

@@ -16,18 +16,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from benchmarks.harness import race, show
+from ood_models.batching import thinned
 from ood_models.data.datasets import locate, open_dataset
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors.mahalanobis import Mahalanobis
-from ood_models.extraction import extract, read_features
-from ood_models.features import Features
-from ood_models.metrics import auroc
+from ood_models.evaluation.metrics import auroc
+from ood_models.features.embeddings import Features
+from ood_models.features.extraction import extract, read_features
+from ood_models.inference.folded_blocks import streamline
+from ood_models.inference.runtime import Runtime, choose_runtime
 from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.network import Network
 from ood_models.networks.resolve import resolve_network
-from ood_models.networks.runtime import Runtime, choose_runtime
-from ood_models.networks.streamlined import streamline
-from ood_models.rows import thinned
 
 
 def sample(options: Namespace, downloads: str) -> ImageSet:

@@ -12,11 +12,11 @@ import numpy as np
 from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
-from ood_models.evaluation import Measured
-from ood_models.extraction import SHARD_ROWS
-from ood_models.features import FeatureCache, Features
-from ood_models.methods import ONE_CLASS_DETECTOR
-from ood_models.store import Artifact
+from ood_models.evaluation.measured import Measured
+from ood_models.features.embeddings import FeatureCache, Features
+from ood_models.features.extraction import SHARD_ROWS
+from ood_models.settings.methods import ONE_CLASS_DETECTOR
+from ood_models.storage.artifact import Artifact
 
 ROWS, WIDTH, CLASSES = 1_280_000, 1024, 1000
 

@@ -15,15 +15,15 @@ from PIL import Image
 
 from benchmarks.extraction import sample, timm_loop
 from benchmarks.harness import MOOD, command, race, show
-from mood.infra.model_logging import log_model
-from mood.infra.process import Service, free_port
-from mood.infra.tracking import tracked, tracking_uri
+from mood.infra.services.process import Service, free_port
+from mood.infra.tracking.mlflow_runs import tracked, tracking_uri
+from mood.infra.tracking.model_logging import log_model
 from ood_models import OODDetector
 from ood_models.data.datasets import read_path
-from ood_models.networks.encoder import Encoder
+from ood_models.inference.encoder import Encoder
+from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.resolve import resolve_network
-from ood_models.networks.runtime import choose_runtime
-from ood_models.saved.bundle import Bundle
+from ood_models.serving.saved_detector import Bundle
 
 PHOTOGRAPHS, REQUESTS = 32, 30
 

@@ -12,10 +12,10 @@ from torchvision import transforms
 from benchmarks.extraction import Decoded, sample
 from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
+from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.network import Network
 from ood_models.networks.resolve import describe, random_network, resolve_network
-from ood_models.networks.runtime import choose_runtime
-from ood_models.recipes import Recipe, make_recipe
+from ood_models.settings.recipes import Recipe, make_recipe
 from ood_models.training.job import Job
 from ood_models.training.loop import train
 

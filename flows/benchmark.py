@@ -9,8 +9,8 @@ from prefect import flow
 from mood.flows.entry import entry_flow
 from mood.flows.parallel import in_parallel
 from mood.flows.training import run_stages, training
-from mood.infra.hardware import hardware
-from mood.infra.tracking import Run, tracked
+from mood.infra.cluster.hardware import hardware
+from mood.infra.tracking.mlflow_runs import Run, tracked
 from mood.tasks.classes import check_classifier, classify
 from mood.tasks.data import BenchmarkInputs, make_noise, prepare_benchmark
 from mood.tasks.detection import detect_each
@@ -19,14 +19,14 @@ from mood.tasks.results import aggregate_benchmark, provenance
 from mood.tasks.training import Trainer
 from ood_models.detectors import make_detector
 from ood_models.errors import PartialFailure
-from ood_models.fitting import ID, FeatureSet, Fitting
-from ood_models.methods import Arm
+from ood_models.evaluation.fitting import ID, FeatureSet, Fitting
 from ood_models.networks.network import Network
 from ood_models.plans.benchmark import START
 from ood_models.reports import benchmark as report
 from ood_models.reports.records import ArmScores, Summary, sort_out
 from ood_models.settings import BenchmarkSettings
-from ood_models.store import Artifact
+from ood_models.settings.methods import Arm
+from ood_models.storage.artifact import Artifact
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from prefect.settings import get_current_settings
 from pydantic import Field
 
 from mood.flows.parameters import S, parameters, resolve
-from mood.infra import liveness, remote, workspace
-from mood.infra.prefect_server import prefect_api
-from mood.infra.terminal import record
-from mood.infra.tracking import tracking_uri
+from mood.infra import workspace
+from mood.infra.cluster import remote
+from mood.infra.services.prefect_server import prefect_api
+from mood.infra.tracking import liveness
+from mood.infra.tracking.mlflow_runs import tracking_uri
+from mood.infra.workspace.terminal import record
 
 
 class EntryFlow(Flow):

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from mood.flows.entry import entry_flow
-from mood.infra.hardware import hardware
-from mood.infra.terminal import record
-from mood.infra.tracking import tracked
+from mood.infra.cluster.hardware import hardware
+from mood.infra.tracking.mlflow_runs import tracked
+from mood.infra.workspace.terminal import record
 from mood.tasks import detection
 from mood.tasks.features import extract_features
 from mood.tasks.results import provenance

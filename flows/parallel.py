@@ -7,8 +7,8 @@ from prefect import task
 from prefect.futures import as_completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from mood.infra import remote
-from mood.infra.terminal import progress
+from mood.infra.cluster import remote
+from mood.infra.workspace.terminal import progress
 from mood.tasks.options import ONCE
 
 T = TypeVar("T")

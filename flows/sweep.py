@@ -8,15 +8,15 @@ from prefect import flow
 
 from mood.flows.entry import entry_flow
 from mood.flows.parallel import LIGHT_SUBFLOWS_AT_ONCE, in_parallel
-from mood.infra.hardware import hardware
-from mood.infra.tracking import Run, tracked
+from mood.infra.cluster.hardware import hardware
+from mood.infra.tracking.mlflow_runs import Run, tracked
 from mood.tasks.data import SweepInputs, download, hold_out_class, prepare_sweep
 from mood.tasks.detection import detect_each, score_on_cluster
 from mood.tasks.features import extract_features
 from mood.tasks.results import aggregate_sweep, mlflow_metrics, provenance
 from mood.tasks.training import Trainer, train_stage
 from ood_models.errors import PartialFailure
-from ood_models.fitting import ID, FeatureSet, Fitting
+from ood_models.evaluation.fitting import ID, FeatureSet, Fitting
 from ood_models.networks.network import Network
 from ood_models.reports.records import ClassScores, Summary, sort_out
 from ood_models.settings import SweepSettings

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from prefect import flow
 
 from mood.flows.entry import entry_flow
-from mood.infra.hardware import hardware
-from mood.infra.tracking import Run, tracked
+from mood.infra.cluster.hardware import hardware
+from mood.infra.tracking.mlflow_runs import Run, tracked
 from mood.tasks.classes import diagnose_trained
 from mood.tasks.data import Start, download, prepare_training
 from mood.tasks.features import extract_features

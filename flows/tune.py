@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from mood.flows.entry import entry_flow
-from mood.infra.hardware import hardware
-from mood.infra.places import run_folder
-from mood.infra.tracking import tracked
+from mood.infra.cluster.hardware import hardware
+from mood.infra.tracking.mlflow_runs import tracked
+from mood.infra.workspace.locations import run_folder
 from mood.tasks.results import provenance, publish
 from mood.tasks.training import Trainer
 from mood.tasks.tuning import prepare_search, run_search

@@ -1,7 +1,7 @@
 # A team's services on one host. Put POSTGRES_PASSWORD, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY
 # and RAY_AUTH_TOKEN (each from `openssl rand -hex 24`) and MOOD_DATA (a folder of datasets) in
 # infra/.env, then: docker compose -f infra/compose.yaml up --build
-# Checked: `docker compose config` accepts it, and tests/infra/test_cluster.py runs the same
+# Checked: `docker compose config` accepts it, and tests/infra/cluster runs the same
 # programs as plain processes. The containers have never been started.
 name: mood
 

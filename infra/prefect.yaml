@@ -1,6 +1,6 @@
 # For teams that keep deployments as files: prefect deploy --all --prefect-file infra/prefect.yaml
 # The pool's workers need mood-ood installed, and take services and credentials from their own
-# environment. Checked: tests/infra/test_cluster.py registers it with a real server.
+# environment. Checked: tests/infra/cluster registers it with a real server.
 name: mood
 pull: []
 

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ood_models.api import OODDetector
     from ood_models.probing import features_of
-    from ood_models.saved.estimator import OODDetector
 
 __all__ = ["OODDetector", "features_of"]
-_HOMES = {"features_of": "probing", "OODDetector": "saved.estimator"}
+_HOMES = {"features_of": "probing", "OODDetector": "api"}
 
 
 def __getattr__(name: str) -> Any:

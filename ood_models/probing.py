@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ood_models.data.decode import UnreadableImage
+from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.inputs import Images, image_set
 from ood_models.errors import UserError
-from ood_models.features import Features
-from ood_models.networks.encoder import Encoder
-from ood_models.networks.runtime import choose_runtime
+from ood_models.features.embeddings import Features
+from ood_models.inference.encoder import Encoder
+from ood_models.inference.runtime import choose_runtime
 from ood_models.plans.choices import own_classifier, starting_network
 from ood_models.progress import silent
 from ood_models.settings import ClassifierSettings

@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 from prefect import task
 
-from mood.infra.terminal import say
+from mood.infra.workspace.terminal import say
 from mood.tasks.options import RETRIED
-from ood_models import diagnostics
 from ood_models.detectors.mahalanobis import ClassMahalanobis
-from ood_models.fitting import ID, VERSION, FeatureSet
-from ood_models.store import Artifact, json_bytes, make_key, parquet_bytes
+from ood_models.evaluation import diagnostics
+from ood_models.evaluation.fitting import ID, VERSION, FeatureSet
+from ood_models.storage.artifact import Artifact, json_bytes, make_key, parquet_bytes
 
 
 @task(**RETRIED)

@@ -7,23 +7,23 @@ from typing import Any
 from prefect import task
 
 from mood.infra import workspace
-from mood.infra.hardware import hardware
-from mood.infra.places import find_data
-from mood.infra.terminal import progress
+from mood.infra.cluster.hardware import hardware
+from mood.infra.workspace.locations import find_data
+from mood.infra.workspace.terminal import progress
 from mood.tasks.options import RETRIED
 from ood_models.data.datasets import Source
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import noise_like
 from ood_models.data.split import hold_out
-from ood_models.fitting import ID
-from ood_models.methods import Arm
+from ood_models.evaluation.fitting import ID
 from ood_models.networks.network import Network
 from ood_models.plans.benchmark import plan_benchmark
 from ood_models.plans.sweep import plan_sweep
 from ood_models.plans.train import Stage, plan_train
-from ood_models.recipes import Recipe
 from ood_models.settings import BenchmarkSettings, Settings, SweepSettings, TrainSettings
-from ood_models.store import Artifact
+from ood_models.settings.methods import Arm
+from ood_models.settings.recipes import Recipe
+from ood_models.storage.artifact import Artifact
 
 Pair = tuple[Artifact, Artifact]
 """Images to train on, and images held out from that."""

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 
 from prefect import task
 
-from mood.infra import remote
+from mood.infra.cluster import remote
 from mood.tasks.options import ONCE, RETRIED
-from ood_models.fitting import FeatureSet, Fitting
+from ood_models.evaluation.fitting import FeatureSet, Fitting
 from ood_models.reports.records import Scored
-from ood_models.specs import UserCode
-from ood_models.store import Artifact
+from ood_models.settings.specs import UserCode
+from ood_models.storage.artifact import Artifact
 
 
 @task(**RETRIED)
@@ -58,4 +58,6 @@ def score_on_cluster(fittings: list[Fitting], tests: dict[str, FeatureSet]) -> N
     """
     built_in = [each for each in fittings if not UserCode.parse(each.detector)]
     if todo := [each for each in built_in if not each.scores(tests).exists()]:
-        remote.counted("mood.infra.ray_work:score", (todo, tests), "Scoring on Ray", len(todo))
+        remote.counted(
+            "mood.infra.cluster.ray_tasks:score", (todo, tests), "Scoring on Ray", len(todo)
+        )

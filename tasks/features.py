@@ -4,16 +4,17 @@ import time
 
 from prefect import task
 
-from mood.infra import remote, workspace
-from mood.infra.terminal import progress, say
+from mood.infra import workspace
+from mood.infra.cluster import remote
+from mood.infra.workspace.terminal import progress, say
 from mood.tasks.options import RETRIED
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import pack
-from ood_models.extraction import extract, feature_cache, lacking
-from ood_models.fitting import FeatureSet
+from ood_models.evaluation.fitting import FeatureSet
+from ood_models.features.extraction import extract, feature_cache, lacking
+from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Hardware
-from ood_models.store import Artifact
+from ood_models.storage.artifact import Artifact
 
 WORTH_SEVERAL_GPUS = 50_000  # images; fewer are done before Ray has started
 
@@ -51,5 +52,5 @@ def _on_ray(missing: list[ImageSet], network: Network, hardware: Hardware) -> No
         lists = [(s if hardware.local and s.random_access else pack(s, store)) for s in missing]
         request = [FeatureSet(each.save(store), networks, hardware.runtime) for each in lists]
     remote.counted(
-        "mood.infra.ray_work:extract", request, "Extracting features", sum(map(len, lists))
+        "mood.infra.cluster.ray_tasks:extract", request, "Extracting features", sum(map(len, lists))
     )

@@ -10,19 +10,19 @@ import pyarrow as pa
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
-from mood.infra.places import run_folder
-from mood.infra.tracking import Run
+from mood.infra.tracking.mlflow_runs import Run
+from mood.infra.workspace.locations import run_folder
 from mood.tasks.options import RETRIED
 from ood_models.errors import with_reasons
-from ood_models.fitting import FeatureSet
+from ood_models.evaluation.fitting import FeatureSet
+from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Runtime
 from ood_models.reports import benchmark, compare, sweep
 from ood_models.reports.records import ArmScores, ClassScores, Summary
 from ood_models.reports.tables import Table, markdown
-from ood_models.saved.export import FITTED, record
+from ood_models.serving.export import FITTED, record
 from ood_models.settings import Settings
-from ood_models.store import json_bytes, parquet_bytes
+from ood_models.storage.artifact import json_bytes, parquet_bytes
 
 SCORES = "scores.parquet"
 PACKAGES = ("mood-ood", "torch", "timm", "numpy", "pillow", "prefect", "mlflow", "ray")

@@ -6,19 +6,19 @@ from pathlib import Path
 from prefect import task
 
 from mood.infra import workspace
-from mood.infra.hardware import hardware
-from mood.infra.model_logging import log_model, serving_command
-from mood.infra.terminal import progress
-from mood.infra.tracking import Run
+from mood.infra.cluster.hardware import hardware
+from mood.infra.tracking.mlflow_runs import Run
+from mood.infra.tracking.model_logging import log_model, serving_command
+from mood.infra.workspace.terminal import progress
 from mood.tasks.data import download
 from mood.tasks.options import ONCE, RETRIED
 from mood.tasks.results import completed, publish
-from ood_models.fitting import Fitting
+from ood_models.evaluation.fitting import Fitting
 from ood_models.plans.fit import FitPlan, plan_saved_fit
 from ood_models.reports import fit
 from ood_models.reports.records import Summary
-from ood_models.saved.batch import score_files
-from ood_models.saved.export import bundle_of, record
+from ood_models.serving.batch import score_files
+from ood_models.serving.export import bundle_of, record
 from ood_models.settings import FitSettings, ScoreSettings
 
 

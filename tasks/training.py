@@ -8,19 +8,20 @@ from typing import Any, Self
 from prefect import task
 from rich.filesize import decimal
 
-from mood.infra import remote, workspace
-from mood.infra.hardware import free_memory, patience
-from mood.infra.terminal import progress, say
-from mood.infra.tracking import Run
+from mood.infra import workspace
+from mood.infra.cluster import remote
+from mood.infra.cluster.hardware import free_memory, patience
+from mood.infra.tracking.mlflow_runs import Run
+from mood.infra.workspace.terminal import progress, say
 from mood.tasks.options import ONCE
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import pack
+from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Hardware
 from ood_models.progress import Advance
-from ood_models.recipes import Recipe
 from ood_models.settings import TrainingSettings
-from ood_models.store import Artifact
+from ood_models.settings.recipes import Recipe
+from ood_models.storage.artifact import Artifact
 from ood_models.training.footprint import worker_bytes
 from ood_models.training.job import Job
 
@@ -90,7 +91,9 @@ def train_stage(name: str, job: Job, run: Run, at_once: int = 1) -> Artifact:
         if cached := job.result.exists():
             say(f"{name} was already trained")
         else:
-            remote.call("mood.infra.ray_train:fit", (job, at_once, patience()), follower.look)
+            remote.call(
+                "mood.infra.cluster.ray_train:fit", (job, at_once, patience()), follower.look
+            )
         follower.look(None, quiet=cached)
     return job.result
 

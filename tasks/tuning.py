@@ -7,10 +7,11 @@ from typing import Any
 
 from prefect import task
 
-from mood.infra import remote, workspace
-from mood.infra.hardware import patience
-from mood.infra.terminal import progress, say
-from mood.infra.tracking import Run, tracked
+from mood.infra import workspace
+from mood.infra.cluster import remote
+from mood.infra.cluster.hardware import patience
+from mood.infra.tracking.mlflow_runs import Run, tracked
+from mood.infra.workspace.terminal import progress, say
 from mood.tasks.data import download
 from mood.tasks.options import ONCE, RETRIED
 from mood.tasks.training import Trainer
@@ -67,7 +68,7 @@ def run_search(search: Search, at_once: int, parent: Run) -> list[dict[str, Any]
 
         with progress(f"Searching {len(rows)} trials against {search.against}", None):
             request = search.jobs, search.validation, at_once, patience()
-            failed = remote.call("mood.infra.ray_tune:search", request, follow)
+            failed = remote.call("mood.infra.cluster.ray_tune:search", request, follow)
         for number, (row, run, job) in enumerate(zip(rows, runs, search.jobs, strict=True)):
             row["error"] = failed.get(str(number))
             stopped = "stopped early" if row["epochs"] < job.recipe.epochs else "finished"

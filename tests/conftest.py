@@ -37,7 +37,8 @@ def store(tmp_path):
 @pytest.fixture(scope="module")
 def services():
     """One Prefect server, and one Ray head once it is needed, for a module's flows."""
-    from mood.infra import prefect_server, remote
+    from mood.infra.cluster import remote
+    from mood.infra.services import prefect_server
 
     with prefect_server.prefect_api(), remote.session():
         yield

@@ -10,11 +10,10 @@ import torch
 from typer.testing import CliRunner
 
 import running
-from mood.flows import commands
-from mood.flows.cli import app
+from mood.flows.cli import app, commands
 from mood.flows.parameters import resolve
 from ood_models.detectors import make_detector
-from ood_models.features import Features, Head
+from ood_models.features.embeddings import Features, Head
 from ood_models.settings import ScoreSettings
 from samples import flat_folder
 

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ood_models.data.catalog import CATALOG, IMAGENET30
-from ood_models.data.choose_split import list_split
-from ood_models.data.folders import (
+from ood_models.data.imageset import ImageSet
+from ood_models.data.sources.catalog import CATALOG, IMAGENET30
+from ood_models.data.sources.choose_split import list_split
+from ood_models.data.sources.folders import (
     file_set,
     find_images,
 )
-from ood_models.data.imagenet30 import cut_imagenet30
-from ood_models.data.imageset import ImageSet
-from ood_models.data.listing import UNLABELLED, Listing
-from ood_models.data.lists import LISTS, list_table
-from ood_models.data.names import class_name, text
-from ood_models.data.parquet import is_parquet, list_parquet, read_schema
-from ood_models.data.verdicts import by_verdict, without_anomalous
-from ood_models.data.verdicts import part_normal as part_normal
+from ood_models.data.sources.imagenet30 import cut_imagenet30
+from ood_models.data.sources.listing import UNLABELLED, Listing
+from ood_models.data.sources.lists import LISTS, list_table
+from ood_models.data.sources.names import class_name, text
+from ood_models.data.sources.parquet import is_parquet, list_parquet, read_schema
+from ood_models.data.sources.verdicts import by_verdict, without_anomalous
+from ood_models.data.sources.verdicts import part_normal as part_normal
 from ood_models.errors import UserError, some
 from ood_models.progress import Progress, silent
 

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ood_models.data.decode import UnreadableImage, decode, read_file
-from ood_models.data.image_column import file_at, image_column, roots
+from ood_models.batching import thinned
+from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
+from ood_models.data.sources.image_column import file_at, image_column, roots
 from ood_models.errors import UserError
-from ood_models.rows import thinned
-from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
+from ood_models.storage.artifact import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
 WHOLE_FILE = -1
 SAMPLED = 64

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 from ood_models.data.datasets import read_path
-from ood_models.data.decode import ARRAY, UnreadableImage
-from ood_models.data.depth import whole_numbers
+from ood_models.data.decoding.decode import ARRAY, UnreadableImage
+from ood_models.data.decoding.depth import whole_numbers
+from ood_models.data.decoding.pillow import ORIENTATION, orientation
 from ood_models.data.imageset import Encoded, ImageSet
 from ood_models.data.packs import pack_encoded
-from ood_models.data.pillow import ORIENTATION, orientation
 from ood_models.errors import UserError
 
 One = str | PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor

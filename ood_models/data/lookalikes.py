@@ -7,15 +7,15 @@ from itertools import chain
 import numpy as np
 from PIL import Image
 
-from ood_models.data.decode import UnreadableImage, decode
-from ood_models.data.depth import PixelRange
+from ood_models.batching import ahead
+from ood_models.data.decoding.decode import UnreadableImage, decode
+from ood_models.data.decoding.depth import PixelRange
+from ood_models.data.decoding.pixel_range import learn_range
 from ood_models.data.imageset import Encoded, ImageSet, digest
-from ood_models.data.neighbours import near_copies
-from ood_models.data.pixels import learn_range
-from ood_models.features import Features
-from ood_models.rows import ahead
-from ood_models.spill import matrix
-from ood_models.store import make_key
+from ood_models.features.embeddings import Features
+from ood_models.features.neighbours import near_copies
+from ood_models.storage.artifact import make_key
+from ood_models.storage.spill import matrix
 
 SIDE, THREADS = 12, 4
 STRICTNESS = 1.5  # Unrelated thumbnails lie closer together than unrelated features.

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from safetensors.numpy import save
 
-from ood_models.data.decode import png
+from ood_models.data.decoding.decode import png
 from ood_models.data.imageset import PACK, Encoded, ImageSet, digest
-from ood_models.store import Artifact, make_key
+from ood_models.storage.artifact import Artifact, make_key
 
 PACK_BYTES = 64 << 20
 NOISE_IMAGES = 500

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.calibration import images_needed, is_rare
 from ood_models.data.imageset import ImageSet
 from ood_models.data.lookalikes import lookalikes
 from ood_models.errors import UserError
-from ood_models.store import checksum
+from ood_models.evaluation.calibration import images_needed, is_rare
+from ood_models.storage.artifact import checksum
 
 FOLDS = 10
 USUAL_HOLDOUT, SMALLEST_HOLDOUT = 100, 80  # images, and distinct ones among them

@@ -7,7 +7,7 @@ from ood_models.detectors.knn import KNN
 from ood_models.detectors.local import LocalMahalanobis
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError, unknown
-from ood_models.specs import UserCode, read_options
+from ood_models.settings.specs import UserCode, read_options
 
 DETECTORS: dict[str, type[Detector]] = {
     "mahalanobis": mahalanobis.Mahalanobis,

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from ood_models.errors import UserError
-from ood_models.features import Features
-from ood_models.store import Artifact, json_bytes
+from ood_models.features.embeddings import Features
+from ood_models.storage.artifact import Artifact, json_bytes
 
 State = dict[str, np.ndarray]
 Need = Literal["head", "second", "noise"]

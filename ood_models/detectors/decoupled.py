@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ood_models.detectors.base import Detector, State
-from ood_models.features import Features, required
-from ood_models.metrics import auroc
+from ood_models.evaluation.metrics import auroc
+from ood_models.features.embeddings import Features, required
 
 LAMBDAS = np.logspace(-2, 3, 21)  # in units of the mean ID norm
 

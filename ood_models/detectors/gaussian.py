@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ood_models.features import Features, squared
+from ood_models.features.embeddings import Features, squared
 
 # Keeps a direction with no variance at all finite, and still far outside the normal range.
 SMALLEST_VARIANCE = 1e-12

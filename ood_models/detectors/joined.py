@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ood_models.batching import thinned
 from ood_models.detectors.base import State
 from ood_models.detectors.knn import LARGEST_BANK, bank_of, largest_products, nearest
 from ood_models.detectors.local import BLENDED, from_blend
 from ood_models.detectors.mahalanobis import RelativeMahalanobis
-from ood_models.features import Features
-from ood_models.rows import thinned
+from ood_models.features.embeddings import Features
 
 NEIGHBOURS, SAMPLED = 10, 2000
 

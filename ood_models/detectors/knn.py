@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ood_models.batching import in_parts
 from ood_models.detectors.base import Detector, State
 from ood_models.errors import UserError
-from ood_models.features import Features, unit
-from ood_models.rows import in_parts
+from ood_models.features.embeddings import Features, unit
 
 QUERIES_AT_ONCE, BANK_CHUNK, GROUP = 1024, 8192, 8
 LARGEST_BANK = 100_000  # for the detectors that are defaults

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ood_models.batching import in_parts, thinned
 from ood_models.detectors.base import State
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.detectors.knn import LARGEST_BANK, largest_products
 from ood_models.detectors.mahalanobis import Mahalanobis
-from ood_models.features import Features, squared
-from ood_models.rows import in_parts, thinned
+from ood_models.features.embeddings import Features, squared
 
 BLENDED = 50
 SHRINKAGE_FOR_SPREAD = 1.3

@@ -6,7 +6,7 @@ import numpy as np
 
 from ood_models.detectors.base import Detector
 from ood_models.errors import UserError
-from ood_models.features import Features, required
+from ood_models.features.embeddings import Features, required
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:

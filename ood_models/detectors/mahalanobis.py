@@ -7,7 +7,7 @@ import numpy as np
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.errors import UserError
-from ood_models.features import Features, squared, unit
+from ood_models.features.embeddings import Features, squared, unit
 
 
 @dataclass

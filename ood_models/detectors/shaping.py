@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ood_models.batching import thinned
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
-from ood_models.features import Features
-from ood_models.rows import thinned
+from ood_models.features.embeddings import Features
 
 MOST_ROWS = 50_000
 LARGEST_EXPONENT = 50  # s₁ / s₂ has no bound once features can be negative.

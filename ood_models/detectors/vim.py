@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ood_models.batching import thinned
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
-from ood_models.features import Features, required
-from ood_models.rows import thinned
+from ood_models.features.embeddings import Features, required
 
 SAMPLED = 4096
 

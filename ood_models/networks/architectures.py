@@ -12,7 +12,7 @@ import torchvision
 from torch import nn
 
 from ood_models.errors import UserError, unknown
-from ood_models.specs import UserCode, require_trust
+from ood_models.settings.specs import UserCode, require_trust
 
 OWN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
 """Examples: `wrn-DEPTH-WIDTH` and `vit-DEPTH-WIDTH` take other numbers too."""

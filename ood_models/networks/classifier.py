@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from ood_models.errors import UserError, some
-from ood_models.features import Head
+from ood_models.features.embeddings import Head
 from ood_models.networks.architectures import create, load_weights
 from ood_models.networks.checkpoints import read_weights
 from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.resolve import describe
 from ood_models.networks.weights import file_checksum
-from ood_models.specs import absolute
-from ood_models.store import Artifact, make_key
+from ood_models.settings.specs import absolute
+from ood_models.storage.artifact import Artifact, make_key
 
 
 def import_classifier(

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ood_models.features import Head, HeadKind
+from ood_models.features.embeddings import Head, HeadKind
 
 COSINE_SCALE = 40.0
 

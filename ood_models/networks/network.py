@@ -12,14 +12,14 @@ import timm
 import torch
 
 from ood_models.errors import UserError
-from ood_models.features import Head, HeadKind
+from ood_models.features.embeddings import Head, HeadKind
 from ood_models.networks.architectures import check_stored, create, load_weights
 from ood_models.networks.checkpoints import Weights, read_weights
 from ood_models.networks.layouts import from_beit_pretraining
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.weights import WEIGHTS, file_checksum, fingerprint
-from ood_models.specs import code_version
-from ood_models.store import Artifact, checksum, json_bytes, make_key, parquet_bytes
+from ood_models.settings.specs import code_version
+from ood_models.storage.artifact import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
 ABOUT, HEAD, SEEN = "network.json", "head.safetensors", "seen.parquet"
 

@@ -11,8 +11,8 @@ import torch
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from ood_models.data.decode import UnreadableImage, decode
-from ood_models.data.depth import BY_SAMPLE_TYPE, PixelRange
+from ood_models.data.decoding.decode import UnreadableImage, decode
+from ood_models.data.decoding.depth import BY_SAMPLE_TYPE, PixelRange
 from ood_models.data.imageset import Encoded
 
 CIFAR_SIZED = 64

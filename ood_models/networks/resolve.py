@@ -24,7 +24,7 @@ from ood_models.networks.weights import (
     hub_file,
 )
 from ood_models.progress import Progress, silent
-from ood_models.store import Artifact, make_key
+from ood_models.storage.artifact import Artifact, make_key
 
 # DINOv2 was released at 518 px, but trained mostly at 224, which costs a seventh.
 DINOV2_SIZE = 224

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ood_models.data.catalog import SUITES
 from ood_models.data.datasets import TEST, TRAIN, Source, open_dataset, open_images
 from ood_models.data.imageset import ImageSet
-from ood_models.data.known import known_dataset
+from ood_models.data.sources.catalog import SUITES
+from ood_models.data.sources.known_datasets import known_dataset
+from ood_models.data.sources.verdicts import part_normal
 from ood_models.data.split import hold_out, make_split
-from ood_models.data.verdicts import part_normal
 from ood_models.detectors import check_needs, make_detector
 from ood_models.errors import UserError, some
-from ood_models.methods import METHODS, Arm, feature_detectors
+from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import (
     calibration_images,
     chosen_classes,
@@ -25,8 +24,9 @@ from ood_models.plans.choices import (
 )
 from ood_models.plans.train import Stage, check_stages
 from ood_models.progress import Progress, silent
-from ood_models.recipes import STAGES, Recipe, recipe_name
 from ood_models.settings import BenchmarkSettings
+from ood_models.settings.methods import METHODS, Arm, feature_detectors
+from ood_models.settings.recipes import STAGES, Recipe, recipe_name
 
 START = "start"
 MEANS = ("near", "far", "mean")

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ood_models.calibration import Calibration, images_needed
+from ood_models.data.decoding.pixel_range import learn_range
 from ood_models.data.imageset import ImageSet
-from ood_models.data.known import from_imagenet
 from ood_models.data.lookalikes import lookalikes
-from ood_models.data.pixels import learn_range
+from ood_models.data.sources.known_datasets import from_imagenet
 from ood_models.errors import UserError, some, unknown
+from ood_models.evaluation.calibration import Calibration, images_needed
 from ood_models.networks.classifier import import_classifier
 from ood_models.networks.network import Network
 from ood_models.networks.preprocessing import CIFAR_SIZED, Preprocessing
 from ood_models.networks.resolve import describe, random_network, resolve_network
 from ood_models.progress import Progress
-from ood_models.recipes import Scale
 from ood_models.settings import ClassifierSettings, Settings, flag
+from ood_models.settings.recipes import Scale
 
 IMAGENET_LIKE_IMAGES, IMAGENET_LIKE_CLASSES = 200_000, 500
 

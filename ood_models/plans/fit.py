@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from ood_models.data.datasets import TEST, TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import noise_like
+from ood_models.data.sources.verdicts import part_normal
 from ood_models.data.split import fewest_to_cross_fit, hold_out, make_split
-from ood_models.data.verdicts import part_normal
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
-from ood_models.fitting import FeatureSet, Fitting
-from ood_models.methods import feature_detectors
+from ood_models.evaluation.fitting import FeatureSet, Fitting
+from ood_models.inference.runtime import Hardware, Runtime
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Hardware, Runtime
 from ood_models.plans.choices import (
     calibration_images,
     label_leak,
@@ -23,8 +22,9 @@ from ood_models.plans.choices import (
     with_pixel_range,
 )
 from ood_models.progress import Progress, silent
-from ood_models.saved.bundle import check_destination
+from ood_models.serving.saved_detector import check_destination
 from ood_models.settings import FitSettings
+from ood_models.settings.methods import feature_detectors
 
 SMALLEST_CLASS = 10
 

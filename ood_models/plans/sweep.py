@@ -8,12 +8,12 @@ from ood_models.data.imageset import ImageSet
 from ood_models.data.split import fewest_images, hold_out
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError, some
+from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import chosen_classes, label_leak, notes_on, starting_network
 from ood_models.progress import Progress, silent
-from ood_models.recipes import Recipe, Situation
 from ood_models.settings import SweepSettings
+from ood_models.settings.recipes import Recipe, Situation
 from ood_models.training.job import check_job
 
 

@@ -7,15 +7,15 @@ from ood_models.data.datasets import TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out
 from ood_models.errors import UserError
+from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Hardware
 from ood_models.plans.choices import chosen_classes, notes_on, scale_of, starting_network
 from ood_models.progress import Progress, silent
-from ood_models.recipes import Recipe, Situation, recipe_name
 from ood_models.settings import TrainSettings
-from ood_models.store import Artifact
+from ood_models.settings.recipes import Recipe, Situation, recipe_name
+from ood_models.storage.artifact import Artifact
 from ood_models.training.job import check_job, read_tokenizer
-from ood_models.training.masked import patch_size
+from ood_models.training.objectives.masked_tokens import patch_size
 
 
 @dataclass(frozen=True)

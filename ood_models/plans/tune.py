@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from ood_models.batching import thinned
 from ood_models.data.datasets import TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import noise_like
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
-from ood_models.methods import feature_detectors
-from ood_models.networks.runtime import Hardware
+from ood_models.inference.runtime import Hardware
 from ood_models.plans.choices import chosen_classes
 from ood_models.plans.train import TrainPlan, plan_train
 from ood_models.progress import Progress, silent
-from ood_models.recipes import FIELDS, Recipe
-from ood_models.rows import thinned
 from ood_models.settings import TuneSettings
+from ood_models.settings.methods import feature_detectors
+from ood_models.settings.recipes import FIELDS, Recipe
 
 MOST_TO_FIT, MOST_OOD = 2000, 1000
 DETECTOR_FOR = {

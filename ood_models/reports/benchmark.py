@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ood_models.evaluation import Measured, over_seeds
-from ood_models.fitting import ID
+from ood_models.evaluation.fitting import ID
+from ood_models.evaluation.measured import Measured, over_seeds
 from ood_models.plans.benchmark import MEANS
 from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.features import Extracted, unit
-from ood_models.fitting import ID
+from ood_models.batching import thinned
+from ood_models.evaluation.fitting import ID
+from ood_models.features.embeddings import Extracted, unit
 from ood_models.reports import figures
 from ood_models.reports.page import Strip, pictures, thumbnails
 from ood_models.reports.records import Scored
-from ood_models.rows import thinned
-from ood_models.store import Artifact, make_key
+from ood_models.storage.artifact import Artifact, make_key
 
 VERSION = 4  # Raise it when a figure changes.
 EXAMPLES, WORST, POINTS = (0.05, 0.5, 0.95), 8, 150

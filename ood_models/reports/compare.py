@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from ood_models.errors import UserError
-from ood_models.evaluation import Measured
-from ood_models.metrics import interval
+from ood_models.evaluation.measured import Measured
+from ood_models.evaluation.metrics import interval
 from ood_models.reports.records import ClassScores, Summary
 from ood_models.reports.tables import Table, percent
-from ood_models.store import Artifact, MissingArtifact, parquet_bytes
+from ood_models.storage.artifact import Artifact, MissingArtifact, parquet_bytes
 
 REPLICATES = "replicates.parquet"
 SAME_IMAGES = ("test_fingerprint", "ood_fingerprints")

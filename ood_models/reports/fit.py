@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ood_models.calibration import Calibration, conformal_rank
-from ood_models.fitting import FeatureSet, Fitting
-from ood_models.metrics import auroc
+from ood_models.evaluation.calibration import Calibration, conformal_rank
+from ood_models.evaluation.fitting import FeatureSet, Fitting
+from ood_models.evaluation.metrics import auroc
 from ood_models.plans.fit import FitPlan
 from ood_models.reports.page import Strip, pictures, render_page
 from ood_models.reports.records import Summary

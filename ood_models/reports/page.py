@@ -10,8 +10,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
-from ood_models.data.decode import UnreadableImage, decode
-from ood_models.data.depth import PixelRange
+from ood_models.data.decoding.decode import UnreadableImage, decode
+from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.imageset import ImageSet
 from ood_models.reports.tables import Table
 

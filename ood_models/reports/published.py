@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ood_models.data.catalog import IMAGENET30
-from ood_models.data.known import CIFAR10
+from ood_models.data.sources.catalog import IMAGENET30
+from ood_models.data.sources.known_datasets import CIFAR10
 from ood_models.reports.tables import Table, percent
 
 WHOLE = {"cifar": (50_000, 10_000), "imagenet30": (39_000, 3_000), "imagenet": (1_281_167, 50_000)}

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ood_models.evaluation import Measured
-from ood_models.fitting import FeatureSet, Fitting, read_measured
-from ood_models.store import Artifact
+from ood_models.evaluation.fitting import FeatureSet, Fitting, read_measured
+from ood_models.evaluation.measured import Measured
+from ood_models.storage.artifact import Artifact
 
 Summary = dict[str, Any]
 

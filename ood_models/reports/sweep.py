@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from ood_models.detectors import make_detector
-from ood_models.evaluation import Measured, over_seeds
+from ood_models.evaluation.measured import Measured, over_seeds
 from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
 from ood_models.reports.published import beside_sweep

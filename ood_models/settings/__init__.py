@@ -19,7 +19,7 @@ from ood_models.settings.experiments import (
     TrainSettings,
     TuneSettings,
 )
-from ood_models.settings.saved import FitSettings, ScoreSettings
+from ood_models.settings.serving import FitSettings, ScoreSettings
 
 __all__ = [
     "DEFAULT_BACKBONE",

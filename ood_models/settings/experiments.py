@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ood_models.errors import UserError, unknown
-from ood_models.methods import METHODS, ONE_CLASS_DETECTOR
-from ood_models.recipes import (
+from ood_models.settings.base import (
+    COMMON_PRESETS,
+    PAPER_BACKBONE,
+    ClassifierSettings,
+    Settings,
+    setting,
+)
+from ood_models.settings.methods import METHODS, ONE_CLASS_DETECTOR
+from ood_models.settings.recipes import (
     DML_RECIPES,
     FIELDS,
     Augmentation,
@@ -14,13 +21,6 @@ from ood_models.recipes import (
     Scale,
     Situation,
     make_recipe,
-)
-from ood_models.settings.base import (
-    COMMON_PRESETS,
-    PAPER_BACKBONE,
-    ClassifierSettings,
-    Settings,
-    setting,
 )
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.recipes import Augmentation
+from ood_models.settings.recipes import Augmentation
 
 SHIFT = 4 / 32
 SMALLEST_AREA, WIDEST = 0.08, 4 / 3

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ood_models.batching import ahead, in_parts
 from ood_models.data.imageset import ImageSet
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.rows import ahead, in_parts
 
 RESIDENT_BYTES = 1 << 30
 DECODED_AT_ONCE = 256

@@ -5,7 +5,7 @@ import math
 import torch
 
 from ood_models.networks.network import Network
-from ood_models.recipes import Recipe
+from ood_models.settings.recipes import Recipe
 from ood_models.training.batches import RESIDENT_BYTES
 
 PROCESS_BYTES = 600 << 20  # Python with PyTorch and timm loaded

@@ -8,15 +8,15 @@ import torch
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import pack
 from ood_models.errors import UserError
+from ood_models.inference.runtime import Runtime
 from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.network import Network
-from ood_models.networks.runtime import Runtime
-from ood_models.recipes import Recipe
-from ood_models.store import Artifact, MissingArtifact, checksum, make_key
-from ood_models.training import tokenizer as tokens
-from ood_models.training.classification import Classification
-from ood_models.training.masked import MaskedTokens, patch_size
-from ood_models.training.objective import Objective
+from ood_models.settings.recipes import Recipe
+from ood_models.storage.artifact import Artifact, MissingArtifact, checksum, make_key
+from ood_models.training.objectives import tokenizer as tokens
+from ood_models.training.objectives.base import Objective
+from ood_models.training.objectives.cross_entropy import Classification
+from ood_models.training.objectives.masked_tokens import MaskedTokens, patch_size
 
 VERSION = 1  # Raise it when a change to the loop or to an objective changes their results.
 HISTORY = "history.json"

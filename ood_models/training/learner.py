@@ -10,12 +10,12 @@ from timm.optim import param_groups_layer_decay
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ood_models.recipes import Augmentation, Recipe
-from ood_models.store import Artifact, MissingArtifact, json_bytes
+from ood_models.settings.recipes import Augmentation, Recipe
+from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
 from ood_models.training.augment import augment
 from ood_models.training.batches import Batch
 from ood_models.training.job import HISTORY, Job
-from ood_models.training.objective import Objective, Outputs
+from ood_models.training.objectives.base import Objective, Outputs
 
 STATE = "state.safetensors"
 

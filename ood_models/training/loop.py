@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import distributed
 
+from ood_models.batching import in_parts
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
-from ood_models.rows import in_parts
-from ood_models.store import json_bytes
+from ood_models.storage.artifact import json_bytes
 from ood_models.training.batches import Batches, Order
 from ood_models.training.job import HISTORY, Job
 from ood_models.training.learner import Learner, rate
-from ood_models.training.objective import Outputs
+from ood_models.training.objectives.base import Outputs
 
 POINTS = 500  # on a loss curve; the device is waited for only at these
 SECONDS_BETWEEN_REPORTS = 1.0

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from torch import distributed
 
-from ood_models import extraction, fitting
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
-from ood_models.extraction import extract, read_features
-from ood_models.metrics import auroc
+from ood_models.evaluation import fitting
+from ood_models.evaluation.metrics import auroc
+from ood_models.features import extraction
+from ood_models.features.extraction import extract, read_features
 from ood_models.networks.network import Network
-from ood_models.specs import code_version
-from ood_models.store import Artifact, MissingArtifact, json_bytes, make_key
+from ood_models.settings.specs import code_version
+from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes, make_key
 from ood_models.training.job import Job
 from ood_models.training.loop import train
 

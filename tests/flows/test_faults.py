@@ -18,16 +18,16 @@ from prefect import flow, task
 from typer.testing import CliRunner
 
 import running
-from mood.flows import commands
-from mood.flows.cli import app
+from mood.flows.cli import app, commands
 from mood.flows.training import train
-from mood.infra import cache, liveness
+from mood.infra.tracking import liveness
+from mood.infra.workspace import pruning
 from mood.tasks.options import RETRIED
 from ood_models.errors import UserError
-from ood_models.saved.batch import score_files
-from ood_models.saved.destination import staging
+from ood_models.serving.batch import score_files
 from ood_models.settings import ScoreSettings
-from ood_models.store import Artifact
+from ood_models.storage.artifact import Artifact
+from ood_models.storage.destination import staging
 from running import mood_json, prefect_rows, processes_of, wait_until
 from samples import class_folders, flat_folder
 
@@ -120,17 +120,19 @@ def test_pruning_spares_results_the_users_files_and_a_running_job(store, monkeyp
     for artifact in (*kept, cached := Artifact(store, f"features/{name}/shard")):
         artifact.write({"a.json": b"0" * 1000})
     with liveness.alive("a"), pytest.raises(UserError, match="A run is using"):
-        cache.prune()
-    assert cache.prune(older_than_days=1) == 0
-    before = cache.sizes()["features"]
-    assert cache.prune() == before - cache.sizes()["features"] > 1000
+        pruning.prune()
+    assert pruning.prune(older_than_days=1) == 0
+    before = pruning.sizes()["features"]
+    assert pruning.prune() == before - pruning.sizes()["features"] > 1000
     assert [each.exists() for each in (*kept, cached)] == [True, True, True, False]
 
 
 def test_the_kuberay_jobs_command_is_one_of_ours(monkeypatch):
     job = yaml.safe_load((Path(__file__).parents[2] / "infra/rayjob.yaml").read_text())["spec"]
     calls = []
-    monkeypatch.setattr("mood.flows.commands.run", lambda name, given, as_json: calls.append(given))
+    monkeypatch.setattr(
+        "mood.flows.cli.commands.run", lambda name, given, as_json: calls.append(given)
+    )
     CliRunner().invoke(app, job["entrypoint"].split()[1:])
     assert 2 * calls[0]["workers"] == job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
 

@@ -13,7 +13,7 @@ import pytest
 
 import running
 from mood.flows.fit import fit, score
-from mood.infra.tracking import tracking_uri
+from mood.infra.tracking.mlflow_runs import tracking_uri
 from ood_models import OODDetector
 from ood_models.errors import RateExceeded
 from samples import flat_folder, picture

@@ -18,8 +18,8 @@ from mood.infra import workspace
 from ood_models import OODDetector
 from ood_models.data.imageset import digest
 from ood_models.errors import UserError
-from ood_models.saved.export import export
-from ood_models.store import Artifact
+from ood_models.serving.export import export
+from ood_models.storage.artifact import Artifact
 from samples import class_folders, flat_folder
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("services")]

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from ood_models.features import Features
-from ood_models.networks.runtime import choose_runtime
+from ood_models.features.embeddings import Features
+from ood_models.inference.runtime import choose_runtime
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 needs_int8 = pytest.mark.skipif(not choose_runtime("cpu").int8, reason="This CPU lacks VNNI.")

@@ -14,7 +14,7 @@ import botocore.exceptions
 import httpx
 import psutil
 
-from mood.infra import ray_cluster
+from mood.infra.cluster import ray_head
 from running import MOOD, unused_port, wait_until
 
 POSTGRES = shutil.which("initdb") or max(
@@ -60,7 +60,7 @@ class Team(ExitStack):
             for name in ("sql", "s3", "prefect", "mlflow", "gcs", "jobs", "client")
         }
         self.url = {name: f"http://127.0.0.1:{port}" for name, port in self.port.items()}
-        self.settings = ray_cluster.token_settings() | {
+        self.settings = ray_head.token_settings() | {
             "PATH": f"{Path(MOOD).parent}:{os.environ['PATH']}",
             "AWS_ACCESS_KEY_ID": "mood",
             "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
@@ -129,7 +129,7 @@ class Team(ExitStack):
         head += [f"--ray-client-server-port={port['client']}", f"--temp-dir={self.ray_files}"]
         head += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
         head += [f"--dashboard-agent-listen-port={unused_port()}"]
-        self.start("head", head, **ray_cluster.head_settings())
+        self.start("head", head, **ray_head.head_settings())
         token = Path(self.settings["RAY_AUTH_TOKEN_PATH"]).read_text()
         wait_until(
             lambda: answers(
@@ -138,9 +138,7 @@ class Team(ExitStack):
         )
         hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]
         node = [sys.executable, "-u", "-c", SECOND_NODE, port["gcs"], unused_port()]
-        self.start(
-            "node", hide + node if os.geteuid() == 0 else node, **ray_cluster.head_settings()
-        )
+        self.start("node", hide + node if os.geteuid() == 0 else node, **ray_head.head_settings())
         self.s3 = boto3.client(
             "s3",
             "us-east-1",

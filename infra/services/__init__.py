@@ -1,0 +1,1 @@
+"""Embedded Prefect and MLflow, `mood up`, deployments, and the child processes that they run in."""

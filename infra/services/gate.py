@@ -1,0 +1,106 @@
+"""A web app served to this account only. Any account can connect to a port on loopback.
+
+`python -m mood.infra.services.gate MODULE:FACTORY FD` serves the app on the listening socket `FD`.
+"""
+
+import os
+import pkgutil
+import secrets
+import socket
+import sys
+from base64 import b64encode
+from collections.abc import Mapping
+
+import uvicorn
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from mood.infra import workspace
+from mood.infra.services.process import LOOPBACK, Service
+
+LINK_TOKEN = "MOOD_LINK_TOKEN"
+REFUSAL = "Open the link that `mood up` printed, or paste its `export` line first.\n"
+
+
+class Gate:
+    """ASGI middleware that admits the workspace's secret, or a browser that opened the link.
+
+    The link has a token of its own, which ends with the server, since browsers keep addresses.
+    """
+
+    def __init__(self, app: ASGIApp, secret: str, link_token: str, port: int) -> None:
+        self.app, self.link_token = app, link_token
+        # As Prefect's client sends it, and as MLflow's does.
+        self.headers = f"Basic {b64encode(secret.encode()).decode()}", f"Bearer {secret}"
+        self.cookie = f"mood-{port}"  # Browsers share one host's cookies between its ports.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app if scope["type"] == "lifespan" else self._route(HTTPConnection(scope))
+        await app(scope, receive, send)
+
+    def _route(self, request: HTTPConnection) -> ASGIApp:
+        http = request.scope["type"] == "http"
+        if http and _same(request.query_params.get("token", ""), self.link_token):
+            return self._sign_in()
+        if any(_same(request.headers.get("authorization", ""), each) for each in self.headers):
+            return self.app
+        if _same(request.cookies.get(self.cookie, ""), self.link_token) and _own_page(request):
+            return self.app
+        return PlainTextResponse(REFUSAL, 401) if http else WebSocketClose()
+
+    def _sign_in(self) -> Response:
+        response = RedirectResponse("/", 303)
+        response.set_cookie(self.cookie, self.link_token, httponly=True, samesite="lax")
+        return response
+
+
+def _same(given: str, wanted: str) -> bool:
+    return secrets.compare_digest(given.encode(), wanted.encode())
+
+
+def _own_page(request: HTTPConnection) -> bool:
+    """False for a request made by a page on another port, to which browsers add the cookie too."""
+    own = f"http://{request.headers.get('host')}"
+    other_port = request.headers.get("sec-fetch-site") == "same-site"
+    return request.headers.get("origin", own) == own and not other_port
+
+
+class GatedServer(Service):
+    """A child process that serves `module:factory` behind a `Gate`.
+
+    It is handed a socket that already listens, so that no other program can take the port while
+    it starts and be sent the secret.
+    """
+
+    def __init__(
+        self, name: str, factory: str, listener: socket.socket, environment: Mapping[str, str]
+    ) -> None:
+        token, fd = secrets.token_urlsafe(24), listener.fileno()
+        self.origin = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+        self.link = f"{self.origin}/?token={token}"
+        settings = {**environment, LINK_TOKEN: token}
+        with listener:
+            super().__init__(
+                name, ["mood.infra.services.gate", factory, str(fd)], settings, pass_fds=[fd]
+            )
+
+    def wait_for_path(self, path: str) -> None:
+        self.wait_for(self.origin + path, {"Authorization": f"Bearer {workspace.secret()}"})
+
+
+def main(factory: str, fd: str) -> None:
+    listener, token = socket.socket(fileno=int(fd)), os.environ.pop(LINK_TOKEN)
+    gate = Gate(
+        pkgutil.resolve_name(factory)(), workspace.secret(), token, listener.getsockname()[1]
+    )
+    # No access log: it would hold the link's token.
+    config = uvicorn.Config(
+        gate, log_level="warning", access_log=False, timeout_graceful_shutdown=3
+    )
+    uvicorn.Server(config).run([listener])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

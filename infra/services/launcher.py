@@ -1,0 +1,21 @@
+"""`python -m …launcher MODULE…` is `python -m MODULE…`, quicker to start and to end."""
+
+import atexit
+import gc
+import runpy
+import sys
+
+
+def collect_rarely() -> None:
+    """The libraries' imports make millions of lasting objects.
+
+    By default Python searches them for garbage many times as they load, and again at exit.
+    """
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+if __name__ == "__main__":
+    collect_rarely()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,0 +1,1 @@
+"""MLflow: runs, logged models, and closing the runs of killed processes."""

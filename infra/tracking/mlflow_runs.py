@@ -1,0 +1,231 @@
+"""MLflow runs. Only the explicit client is used: the fluent API loses parents across threads."""
+
+import os
+import re
+import socket
+import tempfile
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mood.infra import workspace
+from mood.infra.services.gate import GatedServer
+from mood.infra.workspace.terminal import say
+from ood_models.errors import UserError
+from ood_models.storage.artifact import make_key
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+T = TypeVar("T")
+LONGEST_VALUE = 6000
+GONE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+_lost: set[str] = set()  # top-level runs under which MLflow has failed
+_failed: set[str] = set()
+
+
+def tracking_uri() -> str:
+    return (
+        os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{workspace.folder('mlflow')}/mlflow.db"
+    )
+
+
+def client() -> "MlflowClient":
+    return _client(tracking_uri())
+
+
+@cache
+def _client(uri: str) -> "MlflowClient":
+    from mlflow import MlflowClient
+
+    with workspace.lock("mlflow"):  # Two processes that create one database crash each other.
+        return MlflowClient(uri)
+
+
+def _experiment(name: str) -> str:
+    mlflow = client()
+    with workspace.lock("mlflow"):
+        found = mlflow.get_experiment_by_name(name)
+        if found is None:
+            # A server picks its own place for artifacts; a database would pick ./mlruns.
+            served = tracking_uri().startswith(("http", "databricks"))
+            place = None if served else workspace.folder("mlflow/artifacts").as_uri()
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return mlflow.create_experiment(name, place, kind)
+        if found.lifecycle_stage == "deleted":
+            mlflow.restore_experiment(found.experiment_id)
+        return found.experiment_id
+
+
+@dataclass(frozen=True)
+class Run:
+    """A reference to an MLflow run, usable from any thread."""
+
+    experiment_id: str
+    run_id: str
+    root_id: str  # the top-level run's
+
+    def attempt(self, action: Callable[[], T]) -> T | None:
+        """Once a flow has started, losing MLflow costs its tracking and none of its results."""
+        if self.root_id not in _lost:
+            try:
+                return action()
+            except Exception as error:  # Each kind of store and server fails in its own way.
+                traceback.print_exc()
+                _lost.add(self.root_id)
+                say(f"MLflow failed ({type(error).__name__}). The run goes on without it.")
+        return None
+
+    def log(
+        self,
+        params: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, float] | None = None,
+        tags: Mapping[str, Any] | None = None,
+    ) -> None:
+        from mlflow.entities import Param, RunTag
+
+        values = _metrics([{"step": 0, **(metrics or {})}])
+        settings = [Param(key, _text(value)) for key, value in (params or {}).items()]
+        labels = [RunTag(key, _text(value)) for key, value in (tags or {}).items()]
+        self.attempt(lambda: client().log_batch(self.run_id, values, settings, labels))
+
+    def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
+        """Each point holds its `step`, and the metrics' values there."""
+        self.attempt(lambda: client().log_batch(self.run_id, _metrics(points)))
+
+    def log_files(self, files: Mapping[str, bytes]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in files.items():
+                Path(folder, name).write_bytes(data)
+            self.attempt(lambda: client().log_artifacts(self.run_id, folder))
+
+    def fail(self, error: object) -> None:
+        """Make the run end as FAILED, even if its block raises nothing."""
+        self.log(tags={"error": error})
+        _failed.add(self.run_id)
+
+    def end(self, status: str) -> None:
+        """After a tracking error the end is noted in the workspace, and sent when it can be."""
+        self.attempt(lambda: client().set_terminated(self.run_id, status))
+        if self.root_id in _lost:
+            with suppress(OSError):
+                (_unended() / self.run_id).write_text(status)
+                if self.run_id == self.root_id:
+                    end_unended_runs()
+
+
+@contextmanager
+def tracked(name: str, under: Run | str) -> Iterator[Run]:
+    """A run in the experiment named `under`, or a child of that run. It ends as the block does."""
+    from mlflow.exceptions import MlflowException
+    from prefect.runtime import flow_run
+
+    def create(experiment: str, **tags: str) -> str:
+        tags |= {"mlflow.source.name": "mood", "prefect_flow_run": str(flow_run.id)}
+        return client().create_run(experiment, tags=tags, run_name=name).info.run_id
+
+    if isinstance(under, Run):
+        parent = {"mlflow.parentRunId": under.run_id}
+        made = under.attempt(lambda: create(under.experiment_id, **parent))
+        run = replace(under, run_id=made or uuid.uuid4().hex)
+    else:
+        try:
+            made = create(experiment := _experiment(under))
+        except MlflowException as error:
+            traceback.print_exc()
+            raise UserError(
+                f"Cannot start a run in MLflow at {workspace.public(tracking_uri())} "
+                f"({error.error_code}). Start it, or unset MLFLOW_TRACKING_URI."
+            ) from None
+        run = Run(experiment, made, made)
+    try:
+        yield run
+    except Exception as error:
+        run.fail(error)
+        run.end("FAILED")
+        raise
+    except BaseException:
+        run.end("KILLED")
+        raise
+    run.end("FAILED" if run.run_id in _failed else "FINISHED")
+
+
+def _unended() -> Path:
+    """Has a file for each run whose end this MLflow has yet to hear of, holding its status."""
+    return workspace.folder(f"mlflow/unended/{make_key(tracking_uri())}")
+
+
+def end_unended_runs() -> None:
+    """Record the ends that MLflow missed. If it still fails, they are left for the next run."""
+    for file in _unended().iterdir():
+        try:
+            status = file.read_text() or "KILLED"
+            client().set_tag(file.name, "tracking", "incomplete")
+            client().set_terminated(file.name, status, int(1000 * file.stat().st_mtime))
+        except Exception as error:
+            # A run that was never made, or has been deleted, needs no end.
+            if getattr(error, "error_code", "") not in GONE:
+                traceback.print_exc()
+                return
+        file.unlink(missing_ok=True)
+
+
+def kill_runs_of(flow_run: str) -> None:
+    """End the flow run's MLflow run, and its children, if they are still open."""
+    mlflow = client()
+    experiments = [each.experiment_id for each in mlflow.search_experiments()]
+    for run in mlflow.search_runs(experiments, f"tags.prefect_flow_run = '{flow_run}'"):
+        below = f"tags.mlflow.parentRunId = '{run.info.run_id}' AND status = 'RUNNING'"
+        for each in (*mlflow.search_runs([run.info.experiment_id], below), run):
+            if each.info.status == "RUNNING":
+                mlflow.set_terminated(each.info.run_id, "KILLED")
+
+
+def ui_server(listener: socket.socket) -> GatedServer:
+    client()  # Creates the database, under our lock.
+    return GatedServer("MLflow", "mood.infra.tracking.mlflow_runs:server_app", listener, {})
+
+
+def server_app() -> Any:
+    """The app that `mlflow server` runs, which has no option for putting a gate before it."""
+    from mlflow.server import constants
+
+    os.environ |= {
+        constants.BACKEND_STORE_URI_ENV_VAR: tracking_uri(),
+        constants.REGISTRY_STORE_URI_ENV_VAR: tracking_uri(),
+        constants.SERVE_ARTIFACTS_ENV_VAR: "true",
+        constants.ARTIFACT_ROOT_ENV_VAR: "mlflow-artifacts:/",
+        constants.ARTIFACTS_DESTINATION_ENV_VAR: str(workspace.folder("mlflow/artifacts")),
+    }
+    from mlflow.server.fastapi_app import create_fastapi_app
+
+    return create_fastapi_app()
+
+
+def _metrics(points: Sequence[Mapping[str, float]]) -> list[Any]:
+    from mlflow.entities import Metric
+
+    now = int(time.time() * 1000)
+    return [
+        Metric(_key(key), value, now, int(point["step"]))
+        for point in points
+        for key, value in point.items()
+        if key != "step"
+    ]
+
+
+def _key(name: str) -> str:
+    """MLflow's keys are short relative paths of few characters."""
+    parts = (part for part in re.sub(r"[^\w./ -]", "_", name)[-240:].split("/") if part.strip("."))
+    return "/".join(parts).lstrip(".")
+
+
+def _text(value: Any) -> str:
+    listed = isinstance(value, tuple | list)
+    return (", ".join(map(str, value)) if listed else str(value))[:LONGEST_VALUE]

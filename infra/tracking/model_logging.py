@@ -1,0 +1,75 @@
+"""A saved detector as an MLflow model."""
+
+import shlex
+import tempfile
+from base64 import b64encode
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+import ood_models
+from mood.infra import workspace
+from mood.infra.tracking.mlflow_runs import Run, client, tracking_uri
+from ood_models.data.decoding.decode import png
+from ood_models.inference.runtime import has_openvino
+from ood_models.serving.saved_detector import Bundle
+
+REQUIREMENTS = (
+    "filelock",
+    "imagecodecs",
+    "mlflow",
+    "numpy",
+    "pandas",
+    "pillow",
+    "pyarrow",
+    "pydicom",
+    "safetensors",
+    "scipy",
+    "threadpoolctl",
+    "tifffile",
+    "timm",
+    "torch",
+    "torchvision",
+)
+
+
+def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
+    """Returns the model's URI. It carries its own copy of `ood_models`."""
+    import pandas as pd
+    from mlflow import pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    outputs = {"score": "double", "p_value": "double", "is_ood": "boolean", "error": "string"}
+    outputs |= {"class": "string"} if bundle.classes else {}
+    signature = ModelSignature(
+        Schema([ColSpec("string", "image")]),
+        Schema([ColSpec(kind, name, required=False) for name, kind in outputs.items()]),
+        ParamSchema([ParamSpec("tpr", "double", bundle.tpr)]),
+    )
+    grey = b64encode(png(np.full((8, 8, 3), 128, np.uint8))).decode()  # None of the user's images.
+    requirements = [f"{n}=={version(n).partition('+')[0]}" for n in REQUIREMENTS]
+    if has_openvino():
+        requirements.append(f"openvino=={version('openvino')}; platform_machine == 'x86_64'")
+    with tempfile.TemporaryDirectory() as scratch:
+        pyfunc.save_model(
+            saved := str(Path(scratch, "model")),
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            code_paths=[str(Path(ood_models.__file__).parent)],
+            artifacts={"detector": str(folder)},
+            model_config={"trust_code": bundle.runs_code},
+            signature=signature,
+            input_example=pd.DataFrame({"image": [grey]}),
+            pip_requirements=requirements,
+        )
+        mlflow = client()
+        model = mlflow.create_logged_model(run.experiment_id, "model", run.run_id)
+        mlflow.log_model_artifacts(model.model_id, saved)
+        mlflow.finalize_logged_model(model.model_id, "READY")
+    return model.model_uri
+
+
+def serving_command(uri: str) -> str:
+    place = shlex.quote(workspace.public(tracking_uri()))
+    return f"MLFLOW_TRACKING_URI={place} mlflow models serve --env-manager local -p 5001 -m {uri}"

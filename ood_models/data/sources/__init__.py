@@ -1,0 +1,1 @@
+"""Finding and listing images: built-in datasets, folders, CSV lists and Parquet files."""

@@ -1,0 +1,116 @@
+"""Pinned, checksummed and atomic downloads."""
+
+import shutil
+import tarfile
+import time
+import zipfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import pooch
+
+from ood_models.errors import UserError
+from ood_models.progress import Advance, Progress, silent
+from ood_models.storage.destination import staging, writing_to
+
+RETRY_SECONDS = (1, 4, 15)
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    name: str
+    checksum: str  # "sha256:…" or "md5:…"
+
+    def fetch(self, folder: Path, progress: Progress = silent) -> Path:
+        """The verified file in `folder`. One placed there by hand is used as it is."""
+        delays = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return self._fetch_once(folder, progress)
+            except (OSError, ValueError) as error:
+                if not _transient(error) or (delay := next(delays, None)) is None:
+                    wrong = type(error) is ValueError
+                    reason = "what arrived has the wrong checksum" if wrong else error
+                    raise UserError(
+                        f"Could not download {self.url}: {reason}.\n"
+                        f"Fetch it yourself ({self.checksum}) and save it as {folder / self.name}"
+                    ) from error
+            with progress(f"Downloading {self.name} failed. Trying again in {delay} s", None):
+                time.sleep(delay)
+
+    def _fetch_once(self, folder: Path, progress: Progress) -> Path:
+        with ExitStack() as stack:
+            bar = _Bar(stack, progress, f"Downloading {self.name}")
+            downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 18, timeout=60)
+            pooch.retrieve(self.url, self.checksum, self.name, folder, downloader=downloader)
+        return folder / self.name
+
+    def unpack(self, inside: str, folder: Path, progress: Progress = silent) -> Path:
+        """The archive's folder `inside`. It appears whole or not at all."""
+        unpacked = folder / "unpacked"
+        if not unpacked.is_dir():
+            archive = self.fetch(folder, progress)
+            with (
+                progress(f"Unpacking {self.name}", None),
+                staging(unpacked, wait=True) as work,
+                writing_to(unpacked),
+            ):
+                if not unpacked.is_dir():  # Another command may have been quicker.
+                    shutil.rmtree(partial := work / "all", ignore_errors=True)
+                    extract(archive, partial)
+                    partial.rename(unpacked)
+        return unpacked / inside
+
+
+def _transient(error: Exception) -> bool:
+    """A broken connection, a damaged file or a busy server. Not a missing file or a full disk."""
+    if (response := getattr(error, "response", None)) is not None:
+        return response.status_code >= 500 or response.status_code in (408, 429)
+    return not getattr(error, "errno", None)
+
+
+def extract(archive: Path, folder: Path) -> None:
+    """Write plain files, and only below `folder`. A link becomes a copy of the member it names.
+
+    tarfile's own `filter` is missing before Python 3.11.4.
+    """
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            zipped.extractall(folder)
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            name = Path(member.name.lstrip("/"))
+            try:
+                source = tar.extractfile(member)  # None for a folder or a device
+                outside = ".." in name.parts or bool(name.drive)
+            except KeyError:
+                outside = True
+            if outside:
+                raise UserError(f"{archive} is refused: {member.name} points outside it.")
+            if source:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with source, (folder / name).open("wb") as file:
+                    shutil.copyfileobj(source, file)
+
+
+class _Bar:
+    """Our progress reporting, in the shape that pooch drives."""
+
+    total = 0
+
+    def __init__(self, stack: ExitStack, progress: Progress, description: str) -> None:
+        self._start = lambda: stack.enter_context(progress(description, self.total or None))
+        self._advance: Advance | None = None
+
+    def update(self, size: int) -> None:
+        self._advance = self._advance or self._start()
+        self._advance(size)
+
+    def reset(self) -> None:
+        self._advance = lambda size: None  # pooch replays the total once it has finished.
+
+    def close(self) -> None:
+        """The stack closes the report."""

@@ -1,0 +1,184 @@
+"""Where in a dataset's folder its splits are, told from the names of folders and files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ood_models.data.sources.folders import entries, holds_images, is_image_file
+from ood_models.data.sources.lists import LISTS, is_image_list
+from ood_models.data.sources.masks import mentions_masks
+from ood_models.data.sources.names import (
+    ANOMALOUS,
+    IMAGES,
+    SPLITS,
+    Mark,
+    class_name,
+    plain,
+    split_mark,
+    text,
+    words,
+)
+from ood_models.data.sources.parquet import has_images, is_parquet
+from ood_models.errors import UserError, some
+
+# Folders that are kept beside a dataset's splits, and are no classes.
+ASIDE = (
+    *ANOMALOUS,
+    *("unlabeled", "unlabelled", "extra", "new", "pred", "predict", "predictions", "inference"),
+    *("calibration", "calib", "samples", "examples", "docs", "assets", "outputs", "results"),
+)
+
+# Parquet files, a folder or a list, or a folder for each class.
+Place = list[Path] | Path | dict[str, Path]
+
+
+@dataclass(frozen=True)
+class Layout:
+    places: dict[str, Place] = field(default_factory=dict)  # by split: train, test or val
+    unread: tuple[Path, ...] = ()  # what holds images, and belongs to no split
+
+
+def find_splits(root: Path) -> Layout:
+    """The splits in `root`, in its only folder, or in each of its class folders."""
+    if (layout := _splits_in(root)).places:
+        return layout
+    content = entries(root)
+    folders = [
+        path
+        for path in content
+        if path.is_dir() and not root.resolve().is_relative_to(path.resolve()) and _holds(path)
+    ]
+    loose = any(is_image_file(path) for path in content if not path.is_dir())
+    kept = [folder for folder in folders if not _is_aside(folder.name)]
+    if any(plain(folder.name) in IMAGES for folder in kept):
+        kept = [folder for folder in kept if not mentions_masks(folder.name)]
+    inner = {f: find_splits(f) if len(kept) == 1 else _splits_in(f, True) for f in kept}
+    inner = {folder: layout for folder, layout in inner.items() if layout.places}
+    places = [place for layout in inner.values() for place in layout.places.values()]
+    in_parquet = any(isinstance(place, list) for place in places)
+    if not in_parquet and not any(len(layout.places) > 1 for layout in inner.values()):
+        return Layout()
+    if not in_parquet and (loose or len(inner) < len(kept)):
+        raise UserError(
+            f"{text(next(iter(inner)))} is divided into splits, and other images in {text(root)} "
+            "are not. Name one folder, or divide them all."
+        )
+    unread = tuple(folder for folder in folders if folder not in inner)
+    if len(inner) == 1:
+        (layout,) = inner.values()
+        return replace(layout, unread=layout.unread + unread)
+    by_class: dict[str, dict[str, Path]] = {}
+    for folder, layout in inner.items():
+        unread += layout.unread
+        for split, place in layout.places.items():
+            if not (isinstance(place, Path) and place.is_dir()):
+                homes = some(folder.name for folder in inner)
+                raise UserError(f"{root} holds several datasets ({homes}). Name one of them.")
+            by_class.setdefault(split, {})[class_name(folder.name)] = place
+    return Layout(dict(by_class), unread)
+
+
+def _splits_in(root: Path, pairs_only: bool = False) -> Layout:
+    """Among a folder's own entries. With `pairs_only`, no lone folder is worth a question."""
+    content = entries(root, only=(".parquet", *LISTS))
+    marks = {path: mark for path in content if (mark := _mark(path, root)) and _holds(path)}
+    if not marks:
+        return Layout()
+    others = [p for p in content if p not in marks and (p.is_dir() or is_parquet(p)) and _holds(p)]
+    if not _are_splits(root, marks, [p for p in others if not _is_aside(p.name)], pairs_only):
+        return Layout()
+    places, unread = {}, []
+    for split in SPLITS:
+        if paths := [path for path, mark in marks.items() if mark.split == split]:
+            places[split], spare = _place(root, paths, marks)
+            unread += spare
+    if any(isinstance(place, Path) and place.is_file() for place in places.values()):
+        others = []  # The lists name the images in them.
+    return Layout(places, (*unread, *others))
+
+
+def _mark(path: Path, root: Path) -> Mark | None:
+    """Shards such as `train-00000-of-00002` and OpenOOD's `train_<folder>` are plain `train`."""
+    name = path.name if path.is_dir() else path.stem
+    if is_parquet(path) and (mark := split_mark(name.split("-")[0])) and not mark.rest:
+        return mark
+    return split_mark(name.removesuffix(f"_{root.name}")) or split_mark(name)
+
+
+def _are_splits(root: Path, marks: dict[Path, Mark], others: list[Path], quiet: bool) -> bool:
+    """Whether the names that mention a split mean it, and are not classes such as `train`."""
+    bare = [path for path, mark in marks.items() if not mark.rest]
+    if _differ((mark.rest, mark.split) for mark in marks.values()):
+        return True  # train and test, or seg_train and seg_test
+    if not others and _differ((mark.leads, mark.split) for mark in marks.values()):
+        return True  # normal_train and mixed_test, but not bullet_train and test_tube
+    if not bare:
+        return not others and len(marks) == 1 and not _is_flat(next(iter(marks)))
+    if len(bare) > 1 or (lone := bare[0]).is_file() or plain(lone.name) not in ("train", "valid"):
+        return True
+    peers = [p for p in (*others, *marks) if p != lone and _is_flat(p) == _is_flat(lone)]
+    if not _is_flat(lone):
+        return len(peers) < 5
+    if len(peers) == 1 and plain(peers[0].name) != "invalid" and not quiet:
+        raise UserError(
+            f"{text(lone)} may be a split, or a class like {text(peers[0].name)} beside it. For a "
+            f"split, name that folder itself. For classes, move both into {text(root)}/training/."
+        )
+    return not peers
+
+
+def _differ(pairs: Iterable[tuple[object, str]]) -> bool:
+    """Whether some key comes with two different splits."""
+    distinct = set(pairs)
+    return len({key for key, _ in distinct}) < len(distinct)
+
+
+def _place(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Place, list[Path]]:
+    """The best of the entries that name one split, and those of its kind that are left over."""
+    paths = [path for path in paths if not marks[path].rest] or paths
+    if shards := list(filter(is_parquet, paths)):
+        return shards, []
+    folders = [path for path in paths if path.is_dir()]
+    lists = [path for path in paths if path.is_file()]
+    # A table beside a flat folder is there to label it.
+    tables = [path for path in lists if path.suffix.lower() != ".txt"]
+    found = tables if tables and all(map(_is_flat, folders)) else folders or lists
+    spellings = [w + end for w in SPLITS[marks[found[0]].split] for end in ("", f"_{root.name}")]
+    exact = {(p.name if p.is_dir() else p.stem).lower(): p for p in found}
+    best = next((exact[name.lower()] for name in spellings if name.lower() in exact), None)
+    if best or len(found) == 1:
+        best = best or found[0]
+        spare = [p for p in marks if p != best and marks[p].split == marks[best].split]
+        return _inside(best), [p for p in spare if p.is_dir() and best.is_dir()]
+    by_class = {class_name(marks[path].rest): path for path in found if _is_flat(path)}
+    if len(by_class) < len(found):
+        raise UserError(
+            f"{text(root)} has several that may be its {marks[found[0]].split} data: "
+            f"{some(text(path.name) for path in found)}. Name one of them, or rename the others."
+        )
+    return by_class, []
+
+
+def _inside(path: Path) -> Place:
+    """A split's folder may hold Parquet files or, once unpacked, only a folder of its own name."""
+    if not path.is_dir():
+        return path
+    content = entries(path, only=(".parquet",))
+    if shards := [each for each in content if is_parquet(each) and has_images(each)]:
+        return shards
+    return content[0] if [p.name for p in content] == [path.name] and not _is_flat(path) else path
+
+
+def _holds(path: Path) -> bool:
+    """Whether an entry holds or lists images."""
+    if path.is_dir():
+        return holds_images(path)
+    return has_images(path) if is_parquet(path) else is_image_list(path)
+
+
+def _is_flat(path: Path) -> bool:
+    return path.is_dir() and any(is_image_file(p) for p in entries(path) if not p.is_dir())
+
+
+def _is_aside(name: str) -> bool:
+    return plain(name) in (*ASIDE, "groundtruth") or words(name) in (["masks"], ["annotations"])

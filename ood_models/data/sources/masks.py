@@ -1,0 +1,79 @@
+"""Telling segmentation masks from the images that they annotate."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ood_models.batching import thinned
+from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
+from ood_models.data.sources.names import IMAGES, MASKS, plain, words
+
+SAMPLED = 5
+COLOURS, COVERED = 8, 0.9  # In a mask, this many colours cover this share of the pixels.
+
+
+def find_masks(root: Path, files: Sequence[Path]) -> set[Path]:
+    """The masks among the image files below `root`.
+
+    Names only raise the suspicion, since `mask/` may hold photographs of face masks. It is borne
+    out by the name `ground_truth`, by the image that each annotates, or by the pixels. A folder
+    that holds nothing but masks was asked for by name, and none of its files count.
+    """
+    suspects: dict[Path, list[Path]] = defaultdict(list)
+    others = []
+    depth, homes = len(root.parts), {}
+    for file in files:
+        if (folder := file.parent) not in homes:
+            above = (*reversed(folder.parents), folder)[depth:]
+            homes[folder] = next((each for each in above if mentions_masks(each.name)), None)
+        if homes[folder] or mentions_masks(file.stem):
+            suspects[homes[folder] or folder].append(file)
+        else:
+            others.append(file)
+    if not (suspects and others):
+        return set()
+
+    beside = {(file.parent, plain(file.stem)) for file in others}
+    apart = {
+        name for folder, name in beside if any(plain(p) in IMAGES for p in folder.parts[depth:])
+    }
+    masks: set[Path] = set()
+    others_are_drawn = _are_drawn(others)
+    for home, group in suspects.items():
+        if plain(home.name) == "groundtruth" or (not others_are_drawn and _are_drawn(group)):
+            masks.update(group)
+        elif homes.get(group[0].parent):
+            masks.update(file for file in group if _annotated(file) in apart)
+        else:
+            lossless = (file for file in group if file.suffix.lower() not in (".jpg", ".jpeg"))
+            masks.update(file for file in lossless if (home, _annotated(file)) in beside)
+    return masks
+
+
+def mentions_masks(name: str) -> bool:
+    lowered = name.lower()
+    return any(word in lowered for word in MASKS) and any(word in MASKS for word in words(name))
+
+
+def _annotated(mask: Path) -> str:
+    """The plain name of the image that a mask would belong to."""
+    return "".join(word for word in words(mask.stem) if word not in MASKS)
+
+
+def _are_drawn(files: Sequence[Path]) -> bool:
+    """Whether a sample of the images are all a few flat colours, with black or only greys."""
+    verdicts = []
+    for row in thinned(len(files), SAMPLED):
+        with suppress(UnreadableImage):
+            if isinstance(data := read_file(files[row]), bytes):
+                pixels = decode(data).reshape(-1, 3)
+                pixels = pixels[thinned(len(pixels), 4001)]
+                colours, counts = np.unique(pixels, axis=0, return_counts=True)
+                flat = np.sort(counts)[-COLOURS:].sum() >= COVERED * len(pixels)
+                verdicts.append(flat and not (colours[0].any() and np.ptp(colours, axis=1).any()))
+                if not verdicts[-1]:
+                    return False
+    return bool(verdicts)

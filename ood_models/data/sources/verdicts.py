@@ -1,0 +1,102 @@
+"""Classes whose names call their images normal or anomalous."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from ood_models.data.imageset import ImageSet
+from ood_models.data.sources.listing import numbered
+from ood_models.data.sources.names import (
+    ANOMALOUS,
+    NORMAL,
+    class_name,
+    is_generic,
+    plain,
+    split_mark,
+)
+from ood_models.errors import some
+
+
+def without_anomalous(images: ImageSet) -> ImageSet:
+    """Leave out classes named `anomaly`, `defect`, `bad` and so on, unless that is all there is."""
+    counts = images.counts()
+    kept = [name for name in images.classes if _last(name) not in ANOMALOUS]
+    if not any(counts[name] for name in kept):
+        return images
+    if left := [name for name, count in counts.items() if count and name not in kept]:
+        note = (
+            f"{sum(counts[name] for name in left):,} images labelled {some(left)} are left out, "
+            "since they are not normal. Rename the class if they are."
+        )
+        images = images.only(kept).relabelled(kept).noted(note)
+    good = [name for name in kept if counts[name] and _last(name) in NORMAL]
+    if good and (rest := [name for name in kept if counts[name] and name not in good]):
+        note = f"Images labelled {some(rest)} count as normal, like those labelled {some(good)}."
+        return images.noted(note)
+    return images
+
+
+def part_normal(
+    images: ImageSet, normal_classes: Collection[str], same_dataset: bool = False
+) -> tuple[ImageSet, ImageSet]:
+    """Part images that were given as OOD into (OOD, normal). Either may be empty.
+
+    A class is normal if it has a normal class's name, in any case. So are `good`, `ok` and `normal`
+    if there is one normal class, or one of them has such a name. Names that say nothing (`images`,
+    `7`) match only within the `same_dataset`. A set of a single class was chosen as OOD by that
+    very name, so it is normal only if it is one of several classes, named for what it shows.
+    """
+    known = {_folded(name) for name in normal_classes}
+    present = [name for name, count in images.counts().items() if count]
+    flat, takes_good = len(known) == 1, any(_last(name) in NORMAL for name in known)
+
+    def is_normal(name: str) -> bool:
+        if len(present) == 1 and (flat or _last(name) in NORMAL):
+            return False
+        if _folded(name) in known:
+            says_nothing = is_generic(name) or (flat and split_mark(name) is not None)
+            return same_dataset or not says_nothing
+        parent = _folded(name.rpartition("/")[0])
+        return _last(name) in NORMAL and (flat or takes_good or parent in known)
+
+    normal = np.isin(images.labels, [images.classes.index(n) for n in present if is_normal(n)])
+    return images.take(~normal), images.take(normal)
+
+
+def by_verdict(images: ImageSet) -> ImageSet:
+    """Divide a class of files that has folders such as `good/` or `defect/` further down.
+
+    `bottle/test/good` and `bottle/test/broken` become the classes `bottle/good` and
+    `bottle/broken`. Other classes stay as they are.
+    """
+    folders = [name.rpartition("/")[0] for name in images.ids]
+    paths = {folder: tuple(folder.split("/")) for folder in set(folders)}
+    forks = {
+        path[:depth]
+        for path in paths.values()
+        for depth in range(1, len(path))
+        if plain(path[depth]) in (*NORMAL, *ANOMALOUS)
+    }
+    if not forks:
+        return images
+    branch = {
+        folder: next((path[depth] for depth in range(len(path)) if path[:depth] in forks), "")
+        for folder, path in paths.items()
+    }
+    pairs = [(k, branch[folder]) for k, folder in zip(images.labels.tolist(), folders, strict=True)]
+    divided = np.bincount([label for label, _ in set(pairs)]) > 1
+    cells = [
+        images.classes[label] + (f"/{class_name(name)}" if name and divided[label] else "")
+        for label, name in pairs
+    ]
+    labels, classes = numbered(cells, cells)
+    return replace(images, labels=labels, classes=classes) if divided.any() else images
+
+
+def _last(name: str) -> str:
+    return plain(name.rpartition("/")[2])
+
+
+def _folded(name: str) -> str:
+    return class_name(name).casefold().replace("_", " ").replace("-", " ")

@@ -1,0 +1,1 @@
+"""From features to decisions and figures: fitting, calibration, metrics and diagnostics."""

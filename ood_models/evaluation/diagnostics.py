@@ -1,0 +1,117 @@
+"""How collapsed a classifier's features are, and how well its confidence is calibrated."""
+
+from typing import Any
+
+import numpy as np
+
+from ood_models.detectors.gaussian import Gaussians
+from ood_models.detectors.logits import log_sum_exp, softmax
+from ood_models.errors import UserError
+from ood_models.features.embeddings import Features, required, unit
+
+BINS = 15
+
+
+def predicted(features: Features) -> np.ndarray:
+    """The head's class for each image. A pair of networks sums its logits."""
+    logits = (c.logits + (c.second.logits if c.second else 0) for c in features.chunks())
+    return np.concatenate([np.empty(0, int), *(each.argmax(axis=1) for each in logits)])
+
+
+def checked_accuracy(features: Features) -> float:
+    """A classifier's accuracy. Wrong preprocessing or class order gives no error but a low one."""
+    accuracy = float(np.mean(predicted(features) == features.labels))
+    chance = 1 / len(required(features.head, "a classifier's head").weight)
+    if accuracy < chance + 0.1 * (1 - chance):
+        raise UserError(
+            f"The classifier's accuracy, {100 * accuracy:.1f}%, is near chance "
+            f"({100 * chance:.1f}%). Check --class-order, --mean, --std and --image-size against "
+            "how it was trained."
+        )
+    return accuracy
+
+
+def collapse(train: Features) -> dict[str, float]:
+    """WFC and CFC, the DML supplement's equations 2 and 3.
+
+    As printed, CFC divides the class means by the norm of all N features, and so depends on N.
+    Ours divides them by their own norm.
+    """
+    classes = Gaussians.of(train, lambda chunk: chunk.embeddings.astype(float))
+    means, count = classes.means, len(classes.means)
+    # Σ_B = AᵀA / K for centred means A, so Σ_B⁺ = K·A⁺·A⁺ᵀ, and the two Ks cancel.
+    inverse = np.linalg.pinv(means - means.mean(axis=0), rtol=1e-6)
+    weight = required(train.head, "a classifier's head").weight[classes.labels]
+    gaps = (unit(means.reshape(1, -1)) - unit(weight.reshape(1, -1))).reshape(count, -1)
+    return {
+        "wfc": float(np.trace(inverse.T @ classes.covariance @ inverse)),
+        "cfc": float(np.linalg.norm(gaps, axis=1).sum()),
+    }
+
+
+def reliability(logits: np.ndarray, labels: np.ndarray) -> list[tuple[float, float, float]]:
+    """For each occupied bin of confidence: its share of images, mean confidence and accuracy."""
+    confidence, right = softmax(logits).max(axis=1), logits.argmax(axis=1) == labels
+    bins = np.ceil(confidence * BINS)
+    return [
+        (float(inside.mean()), float(confidence[inside].mean()), float(right[inside].mean()))
+        for inside in (bins == number for number in np.unique(bins))
+    ]
+
+
+def ece(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Expected calibration error."""
+    return sum(share * abs(sure - right) for share, sure, right in reliability(logits, labels))
+
+
+def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The T that gives softmax(logits / T) the least cross-entropy."""
+    from scipy.optimize import minimize_scalar  # Slow, and scoring never needs it.
+
+    def loss(log_temperature: float) -> float:
+        scaled = logits / np.exp(log_temperature)
+        return float((log_sum_exp(scaled) - scaled[np.arange(len(labels)), labels]).mean())
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-6, 6)).x))
+
+
+def confidence(
+    held_out: np.ndarray, labels: np.ndarray | None, test: np.ndarray, test_labels: np.ndarray
+) -> dict[str, Any]:
+    """From logits: accuracy and ECE on `test`, before and after scaling fitted on `held_out`."""
+    figures = {
+        "accuracy": float(np.mean(test.argmax(axis=1) == test_labels)),
+        "ece": ece(test, test_labels),
+        "reliability": reliability(test, test_labels),
+    }
+    if labels is None:
+        return figures
+    scale = best_temperature(held_out, labels)
+    return figures | {"ece_scaled": ece(test / scale, test_labels), "temperature": scale}
+
+
+def diagnose(
+    names: tuple[str, ...], train: Features, held_out: Features, test: Features, labelled: bool
+) -> dict[str, dict[str, Any]]:
+    """Each network's figures and, for a pair, both ways of joining their logits (section D).
+
+    Temperature scaling needs `held_out` to be `labelled` with the network's classes.
+    """
+    sets = [(train, held_out, test)]
+    if train.second and held_out.second and test.second:
+        sets.append((train.second, held_out.second, test.second))
+    logits = {
+        name: (each[1].logits, each[2].logits) for name, each in zip(names, sets, strict=True)
+    }
+    if len(sets) == 2:
+        pairs = list(zip(*logits.values(), strict=True))
+        for name, form in {"summed logits": np.asarray, "summed unit logits": unit}.items():
+            fresh, tested = (form(first) + form(second) for first, second in pairs)  # type: ignore[operator]
+            logits[name] = fresh, tested
+    found = {
+        name: confidence(fresh, held_out.labels if labelled else None, tested, test.labels)
+        for name, (fresh, tested) in logits.items()
+    }
+    for name, each in zip(names, sets, strict=True):
+        found[name] |= collapse(each[0])
+    return found

@@ -1,0 +1,1 @@
+"""Running a network quickly: its device, precision and compilation."""

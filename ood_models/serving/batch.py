@@ -1,0 +1,178 @@
+"""Score many files into one table, a chunk at a time, so that an interrupted run continues."""
+
+import csv
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ood_models.batching import in_parts
+from ood_models.data.datasets import read_path
+from ood_models.data.imageset import ImageSet
+from ood_models.errors import UserError, some
+from ood_models.progress import Progress, silent
+from ood_models.reports.tables import FORMULA_STARTS, inert
+from ood_models.serving.saved_detector import Bundle, Row
+from ood_models.settings import ScoreSettings
+from ood_models.storage.artifact import Artifact, json_bytes, make_key
+from ood_models.storage.destination import staging, writing_to
+
+CHUNK, GALLERY, NAMED = 256, 24, 20
+COLUMNS = {
+    "path": pa.string(),
+    "score": pa.float64(),
+    "p_value": pa.float64(),
+    "is_ood": pa.bool_(),
+    "error": pa.string(),
+}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    images: ImageSet  # the whole input that it is part of
+    rows: np.ndarray
+    place: Artifact
+
+    def scored(self) -> list[Row]:
+        """Kept as JSON: making an Arrow table would import pandas, which CSV output never needs."""
+        return self.place.read_json("scored.json")
+
+
+def score_files(settings: ScoreSettings, store: str, progress: Progress = silent) -> dict[str, Any]:
+    """Write `settings.out`, and sum it up. `store` caches the features that a gallery needs."""
+    bundle = Bundle.load(settings.detector, settings.trust_code)
+    precision = settings.precision or bundle.precision
+    bundle = replace(
+        bundle, tpr=settings.tpr or bundle.tpr, device=settings.device, precision=precision
+    )
+    threshold, out = bundle.calibration.threshold(bundle.tpr), _destination(settings.out)
+    if absent := [path for path in settings.paths if not os.path.lexists(Path(path).expanduser())]:
+        raise UserError(f"There is no file or folder at: {some(absent)}.")
+    sets = [read_path(Path(path)) for path in settings.paths]
+    if settings.gallery:
+        from ood_models.serving.gallery import Gallery
+
+        gallery = Gallery.of(bundle, settings.gallery, settings.normal)
+
+    schema = pa.schema(COLUMNS | ({"class": pa.string()} if bundle.classes else {}))
+    with staging(out) as work:
+        key = bundle.key
+        chunks = [
+            Chunk(images, rows, Artifact.at(work) / make_key(key, _state(images.take(rows))))
+            for images in sets
+            for rows in in_parts(len(images), CHUNK)
+        ]
+        todo = [chunk for chunk in chunks if not chunk.place.exists()]
+        with writing_to(out):
+            _score(bundle, todo, schema, progress)
+            _assemble(map(Chunk.scored, chunks), schema, work / "whole", out)
+
+        summary = _summary(chunks, [note for images in sets for note in images.notes])
+        summary |= {"threshold": threshold, "tpr": bundle.tpr, "output": str(out)}
+        summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
+        if settings.gallery:
+            with writing_to(gallery.file, store):
+                unusual = _most_unusual(chunks)
+                summary["report"] = gallery.write(summary["headline"], unusual, store, progress)
+    return summary
+
+
+def _destination(name: str) -> Path:
+    """An earlier table of scores may be replaced, and nothing else."""
+    out = Path(name).expanduser().absolute()
+    if out.suffix.lower() not in (".csv", ".parquet"):
+        raise UserError(f"--out must name a .csv or .parquet file, not {name!r}.")
+    if out.exists() and not (out.is_file() and not out.stat().st_size):
+        columns: list[str] = []
+        with suppress(OSError, ValueError), out.open("rb") as file:
+            is_csv = out.suffix.lower() == ".csv"
+            columns = (
+                file.readline(200).decode().strip().split(",")
+                if is_csv
+                else pq.read_schema(file).names
+            )
+        if columns not in (list(COLUMNS), [*COLUMNS, "class"]):
+            raise UserError(f"{out} exists and is not a table of scores. Name another file.")
+    return out
+
+
+def _state(images: ImageSet) -> list[Any]:
+    """Changes if any of the files does."""
+    state: list[Any] = [images.ids.tolist()]
+    for source in np.unique(images.sources):
+        with suppress(OSError):
+            status = Path(images.files[source]).stat()
+            state.append((images.files[source], status.st_size, status.st_ctime_ns))
+    return state
+
+
+def _score(bundle: Bundle, todo: list[Chunk], schema: pa.Schema, progress: Progress) -> None:
+    wanted: dict[ImageSet, list[int]] = {}
+    for chunk in todo:
+        wanted.setdefault(chunk.images, []).extend(chunk.rows.tolist())
+    encoded = chain.from_iterable(
+        each.take(np.array(rows)).encoded() for each, rows in wanted.items()
+    )
+    total = sum(map(len, wanted.values()))
+    with progress("Scoring", total) as advance, closing(bundle.rows(encoded)) as judged:
+        for chunk in todo:
+            rows = []
+            for name, row in zip(
+                chunk.images.ids[chunk.rows], islice(judged, len(chunk.rows)), strict=True
+            ):
+                rows.append(dict.fromkeys(schema.names) | row | {"path": name})
+                advance(1)
+            chunk.place.write({"scored.json": json_bytes(rows)})
+
+
+def _assemble(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, out: Path) -> None:
+    if out.suffix.lower() == ".parquet":
+        with pq.ParquetWriter(unfinished, schema) as parquet:
+            for rows in parts:
+                parquet.write_table(pa.Table.from_pylist(rows, schema))
+    else:
+        with unfinished.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(schema.names)
+            for path, *rest in (row.values() for rows in parts for row in rows):
+                # A spreadsheet would run =x.png as a formula; ./=x.png is the same file.
+                formula = path.lstrip().startswith(FORMULA_STARTS)
+                writer.writerow([f"./{path}" if formula else path, *map(inert, rest)])
+    unfinished.replace(out)
+
+
+def _rows(chunks: Iterable[Chunk]) -> Iterator[tuple[dict[str, Any], ImageSet, int]]:
+    for chunk in chunks:
+        for row, number in zip(chunk.scored(), chunk.rows.tolist(), strict=True):
+            yield row, chunk.images, number
+
+
+def _most_unusual(chunks: list[Chunk]) -> list[tuple[dict[str, Any], ImageSet]]:
+    scored = (each for each in _rows(chunks) if each[0]["error"] is None)
+    top = heapq.nlargest(GALLERY, scored, key=lambda each: each[0]["score"])
+    return [(row, images.take(np.array([number]))) for row, images, number in top]
+
+
+def _summary(chunks: list[Chunk], input_notes: list[str]) -> dict[str, Any]:
+    count, flagged, unreadable, notes = 0, 0, 0, list(dict.fromkeys(input_notes))
+    for row, _, _ in _rows(chunks):
+        count, flagged = count + 1, flagged + bool(row["is_ood"])
+        if row["error"] is not None and (unreadable := unreadable + 1) <= NAMED:
+            notes.append(f"Unreadable: {row['path']} ({row['error']})")
+    headline = f"{flagged:,} of {count:,} images are OOD ({100 * flagged / count:.1f}%)"
+    return {
+        "headline": headline + (f", and {unreadable:,} could not be read" if unreadable else ""),
+        "images": count,
+        "flagged": flagged,
+        "unreadable": unreadable,
+        "rate": (flagged + unreadable) / count,  # An unreadable image never counts as normal.
+        "notes": notes,
+    }

@@ -1,0 +1,89 @@
+"""From a detector that a run fitted to a Bundle."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ood_models.batching import thinned
+from ood_models.data.imageset import ImageSet
+from ood_models.detectors import make_detector
+from ood_models.errors import UserError, some, unknown
+from ood_models.evaluation.calibration import Calibration
+from ood_models.evaluation.fitting import Fitting
+from ood_models.networks.network import Network
+from ood_models.serving.saved_detector import Bundle
+from ood_models.settings.specs import UserCode, absolute, code_version, require_trust
+from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
+
+FITTED = "fitted.json"
+MOST_NORMAL = 5000
+
+
+def record(fitting: Fitting) -> dict[str, Any]:
+    """What a run keeps of a fitting, so that any later release can export it."""
+    features = fitting.features
+    found = {
+        "detector": absolute(fitting.detector),
+        "code_version": code_version(fitting.detector),
+        "seed": fitting.seed,
+        "tpr": fitting.tpr,
+        "normal": fitting.normal,
+        "networks": features.networks,
+        "precision": features.arithmetic,
+        "images": features.images.key,
+        "state": fitting.artifact("detectors").key,
+        "calibration": fitting.artifact("calibrations").key,
+    }
+    return json.loads(json_bytes(found))
+
+
+def bundle_of(
+    fitted: Mapping[str, Any], store: str, trust_code: bool, named: bool = False
+) -> Bundle:
+    """From a `record`. A detector's file that the user has `named` needs no further trust."""
+    spec = fitted["detector"]
+    networks = tuple(Network.of(each, store, trust_code) for each in fitted["networks"])
+    require_trust(UserCode.parse(spec), trust_code or named)
+    if code_version(spec) != fitted["code_version"]:
+        raise UserError(f"{spec} has changed since the run. Run it again, and export that run.")
+    detector = make_detector(spec).load(Artifact(store, fitted["state"]))
+    images = ImageSet.load(Artifact(store, fitted["images"]))
+    if fitted["normal"] is not None:
+        images = images.only([fitted["normal"]])
+    rows = thinned(0 if images.store else len(images), MOST_NORMAL)
+    return Bundle(
+        spec,
+        detector,
+        Calibration.load(Artifact(store, fitted["calibration"])),
+        fitted["tpr"],
+        networks,
+        fitted["precision"],
+        [(images.files[images.sources[row]], int(images.rows[row])) for row in rows],
+    )
+
+
+def export(
+    run: Artifact,
+    name: str | None,
+    detector: str | None,
+    seed: int | None,
+    trust_code: bool = False,
+) -> Bundle:
+    """`name` is a sweep's class or a benchmark's network. What is not given is the run's first."""
+    try:
+        listed: Sequence[dict[str, Any]] = run.read_json(FITTED)
+        if name is None and len({each["normal"] for each in listed}) > 1:
+            names = dict.fromkeys(each["name"] for each in listed)
+            raise UserError(f"Pick the normal class with --class: {some(names)}.")
+        for key, wanted in {
+            "name": name,
+            "detector": detector and absolute(detector),
+            "seed": seed,
+        }.items():
+            known = dict.fromkeys(each[key] for each in listed)
+            if wanted is not None and wanted not in known:
+                raise unknown(key, str(wanted), map(str, known))
+            listed = [each for each in listed if wanted in (None, each[key])]
+        return bundle_of(listed[0], run.store, trust_code, named=detector is not None)
+    except MissingArtifact as error:
+        raise UserError(f"Cannot export from that run: {error}.") from error

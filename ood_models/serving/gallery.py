@@ -1,0 +1,80 @@
+"""A page of the most unusual images, each beside the normal ones nearest to it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ood_models.data.datasets import TRAIN, Source, open_images
+from ood_models.data.imageset import ImageSet
+from ood_models.detectors.knn import bank_of, nearest
+from ood_models.errors import UserError
+from ood_models.features.extraction import extract, feature_cache, read_features
+from ood_models.inference.runtime import choose_runtime
+from ood_models.progress import Progress
+from ood_models.reports.page import GENERATOR, Strip, pictures, render_page
+from ood_models.serving.saved_detector import Bundle
+from ood_models.storage.artifact import make_key
+
+NEIGHBOURS = 4
+
+
+@dataclass(frozen=True)
+class Gallery:
+    bundle: Bundle
+    file: Path
+    normal: ImageSet
+
+    @classmethod
+    def of(cls, bundle: Bundle, file: str, normal: str | None) -> Self:
+        """A saved detector holds no training images, only where they were."""
+        page = Path(file).expanduser().absolute()
+        if page.exists() and not (page.is_file() and GENERATOR in page.read_bytes()):
+            raise UserError(f"{page} exists and is not a gallery. Name another file.")
+        if normal:
+            return cls(bundle, page, open_images(Source.at(normal), TRAIN))
+        places = [(path, row) for path, row in bundle.normal if Path(path).is_file()]
+        if not places:
+            raise UserError("The detector's training images are not here. Name some with --normal.")
+        paths, rows = zip(*places, strict=True)
+        files, sources = np.unique(paths, return_inverse=True)
+        ids = np.array(
+            [Path(p).name + (f"#{row}" if row >= 0 else "") for p, row in places], dtype=object
+        )
+        images = ImageSet(
+            ids, np.zeros(len(ids), int), ("",), tuple(files.tolist()), sources, np.array(rows)
+        )
+        return cls(bundle, page, images)
+
+    def write(
+        self,
+        headline: str,
+        unusual: list[tuple[dict[str, Any], ImageSet]],
+        store: str,
+        progress: Progress,
+    ) -> str:
+        networks = self.bundle.networks[:1]
+        runtime = choose_runtime(self.bundle.device, self.bundle.precision)
+        # A saved detector only claims to be the network that it names, so it may read that
+        # network's cached features, but writes to a cache of its own.
+        own = f"{store}/features/{make_key(self.bundle.key, networks[0].weights)}"
+        if feature_cache(store, networks[0], runtime).missing(self.normal.digests.tolist()):
+            extract([self.normal], networks[0], runtime, store := own, progress)
+        extract([image for _, image in unusual], networks[0], runtime, own, progress)
+        normal = read_features(self.normal, networks, runtime, store)
+        pixel_range = networks[0].preprocessing.pixel_range
+        bank, strips = bank_of(normal.features), []
+        for row, image in unusual:
+            query = read_features(image, networks, runtime, own).features.embeddings
+            near = nearest(query, bank, min(NEIGHBOURS, len(bank)))[1][0]
+            verdict = "OOD" if row["is_ood"] else "normal"
+            shown = pictures(image, [0], [f"{verdict}, p = {row['p_value']:.3g}"], pixel_range)
+            shown += pictures(normal.images, near, normal.images.ids[near], pixel_range)
+            strips.append(Strip(row["path"], shown, leads=True))
+        about = {"headline": headline}
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        self.file.write_bytes(
+            render_page(about, [], {}, {"Each unusual image, then its nearest normal ones": strips})
+        )
+        return str(self.file)

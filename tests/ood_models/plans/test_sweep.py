@@ -1,0 +1,58 @@
+import pytest
+
+from ood_models.data.datasets import Source
+from ood_models.data.sources.catalog import IMAGENET30
+from ood_models.errors import UserError
+from ood_models.inference.runtime import Hardware
+from ood_models.plans.sweep import plan_sweep
+from ood_models.settings import DEFAULT_BACKBONE, SweepSettings
+from samples import class_folders, picture, write_parquet
+
+
+@pytest.fixture
+def plan(tmp_path, backbone):
+    def make(**settings):
+        settings = {"backbone": str(backbone)} | settings
+        return plan_sweep(SweepSettings(**settings), Source("data", tmp_path), Hardware.here())
+
+    return make
+
+
+def test_chosen_classes_are_fitted_and_every_class_is_tested(tmp_path, plan):
+    class_folders(tmp_path, ("a", "b", "a,b"))
+    found = plan(classes=("b,a",), train_per_class=20, test_per_class=4)
+    assert found.data.train.counts() == {"a": 20, "b": 20, "a,b": 0}
+    assert found.data.test.counts() == {"a": 4, "b": 4, "a,b": 4}
+    assert plan(classes=("a,b",)).classes == ("a,b",)
+
+
+def test_a_class_of_too_few_distinct_images_is_named(tmp_path, plan):
+    class_folders(tmp_path, train=30)
+    for name, copies in ("red", 11), ("green", 12):
+        for seed in range(1, copies + 1):
+            (tmp_path / f"train/{name}/{seed:04}.png").write_bytes(
+                picture(0, 0 if name == "red" else 99)
+            )
+    (tmp_path / "train/green/0000.png").unlink()
+    with pytest.raises(UserError, match=r"needs 19 distinct .* Too small: green \(18\)\."):
+        plan()
+    assert plan(tpr=0.9).classes == ("blue", "green", "red")
+    with pytest.raises(UserError, match="to fit the detector"):
+        plan(detector=("knn:k=28",), classes=("blue",))
+
+
+def test_a_class_without_test_images_is_named(tmp_path, plan):
+    (class_folders(tmp_path) / "test/red").rename(tmp_path / "test/Red")
+    with pytest.raises(UserError, match="No test images for: red"):
+        plan()
+    assert "Red" in plan(classes=("blue",)).data.test.classes
+
+
+def test_imagenet_labels_are_a_marked_leak_on_imagenet30(tmp_path, plan):
+    images = [picture(0, seed, 2) for seed in range(600)]
+    for split in ("train", "test"):
+        write_parquet(tmp_path / f"{split}.parquet", images, label=list(IMAGENET30) * 20)
+    assert not plan(backbone=DEFAULT_BACKBONE).label_leak
+    assert plan(backbone="resnet18.a1_in1k").label_leak
+    with pytest.raises(UserError, match="pre-training-only"):
+        plan(preset="paper")

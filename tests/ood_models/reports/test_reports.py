@@ -1,0 +1,76 @@
+import io
+
+import numpy as np
+from PIL import Image
+
+from ood_models.data.sources.known_datasets import CIFAR10
+from ood_models.reports import figures
+from ood_models.reports.published import beside_benchmark, beside_sweep
+from ood_models.reports.tables import Table, exports, latex, markdown, percent
+
+FACTS = {"backbone": "net", "image_size": 224, "train_images": 50_000, "test_images": 10_000}
+
+
+def sweep(dataset, names, **facts):
+    detectors = [{"detector": "knn", "mean": {"auroc": 0.5}}]
+    classes = [{"name": name} for name in names]
+    return beside_sweep(
+        {
+            "dataset": dataset,
+            "classes": classes,
+            "detectors": detectors,
+            "provenance": FACTS | facts,
+        }
+    )
+
+
+def test_published_figures_stand_only_beside_the_same_task():
+    assert not sweep("cifar10", sorted(CIFAR10)[:9])
+    assert "subset" not in sweep("cifar10", CIFAR10)[0].rows[0][2]
+    assert "subset" in sweep("cifar10", CIFAR10, test_images=5000)[0].rows[0][2]
+    for grouping, best in ("csi", "94.8"), ("standard", "98.4"):
+        assert sweep("cifar100", range(20), superclasses=grouping)[0].rows[1][-1] == best
+
+
+def test_a_benchmark_is_compared_on_the_sets_that_it_shares():
+    names = ["cifar100", "textures32"]
+    results = [{"detector": "knn", "ood": name, "auroc": 0.5} for name in names]
+    summary = {"dataset": "cifar10", "distance": dict.fromkeys(names), "results": results}
+    (table,) = beside_benchmark(
+        summary | {"provenance": FACTS | {"ood_images": [], "known_as": "cifar10"}}
+    )
+    assert (table.header[3:], table.rows[1][-1], table.rows[2][-1]) == (
+        ["cifar100"],
+        "99.4",
+        "91.36",
+    )
+
+
+def test_names_stay_text_in_markdown_and_latex():
+    tables = [Table("t", ["Class", "x"], [["<b>a|b_\\input{c}\n&", "1"]])]
+    assert r"| \<b\>a\|b\_\\input{c} \& | 1 |" in markdown(tables, "h")
+    assert r"b\_\textbackslash{}input\{c\} \& & 1 \\" in latex(tables)
+
+
+def test_notes_go_with_every_exported_table():
+    files = exports([Table("t", ["a"], [["1"]])] * 2, {"headline": "h", "notes": ["Label leak."]})
+    assert [each.count(b"Label leak.") for each in files.values()] == [1, 2]
+
+
+def test_no_deviation_is_shown_where_the_seed_did_not_matter():
+    shown = [percent({"auroc": 0.9, "auroc_sd": sd}, "auroc") for sd in (1e-17, 1e-6, 0.012)]
+    assert shown == ["90.00", "90.00 ± <0.01", "90.00 ± 1.20"]
+
+
+def test_figures_take_constant_scores_single_images_and_any_name():
+    scores, names = np.ones(1), ["$\\bad", "_猫"]
+    example = [(1.0, Image.new("RGB", (3, 1)))]
+    point = {"wfc": 1, "cfc": 1, "max-norm": 0.5, "max-cosine": 0.5}
+    drawn = [
+        figures.roc_curves(dict.fromkeys(names, (scores, scores))),
+        figures.distributions(dict.fromkeys(names, scores), 1.0, dict.fromkeys(names, example)),
+        figures.tsne(dict.fromkeys(names, np.ones((2, 3)))),
+        figures.reliability(dict.fromkeys(names, ((1, 0.5, 0.5),))),
+        figures.collapse_against_auroc(dict.fromkeys(names, point)),
+    ]
+    assert {Image.open(io.BytesIO(png)).format for png in drawn} == {"PNG"}
