@@ -16,14 +16,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from benchmarks.harness import race, show
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.data.datasets import locate, open_dataset
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors.mahalanobis import Mahalanobis
 from ood_models.evaluation.metrics import auroc
 from ood_models.features.embeddings import Features
 from ood_models.features.extraction import extract, read_features
-from ood_models.inference.folded_blocks import streamline
+from ood_models.inference.folded_blocks import optimise_for_inference
 from ood_models.inference.runtime import Runtime, choose_runtime
 from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.network import Network
@@ -32,7 +32,7 @@ from ood_models.networks.resolve import resolve_network
 
 def sample(options: Namespace, downloads: str) -> ImageSet:
     images = open_dataset(locate(options.data, Path(downloads)), "standard").train
-    return images.take(thinned(len(images), options.images))
+    return images.take(evenly_spaced(len(images), options.images))
 
 
 def ours(images: ImageSet, network: Network, runtime: Runtime) -> np.ndarray:
@@ -86,7 +86,7 @@ def best_batch(network: Network, autocast: bool) -> int:
 
 def arithmetic(network: Network) -> int:
     """The floating-point operations in our matrix products, for one image."""
-    model = streamline(network.build(), Runtime("cpu", "float32"))
+    model = optimise_for_inference(network.build(), Runtime("cpu", "float32"))
     unfuse_attention(model)
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 3, *[network.preprocessing.size] * 2))
@@ -119,7 +119,7 @@ def run(options: Namespace) -> None:
         network = resolve_network(options.backbone)
         auto = choose_runtime()
         contenders = {
-            f"mood, {runtime.arithmetic(network)}": partial(ours, images, network, runtime)
+            f"mood, {runtime.effective_precision(network)}": partial(ours, images, network, runtime)
             for runtime in (auto, choose_runtime(precision=auto.precision))
         }
         for name, autocast in {"bfloat16 autocast": True, "float32": False}.items():

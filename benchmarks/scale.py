@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
-from ood_models.evaluation.measured import Measured
+from ood_models.evaluation.measured import Measurement
 from ood_models.features.embeddings import FeatureCache, Features
 from ood_models.features.extraction import SHARD_ROWS
 from ood_models.settings.methods import ONE_CLASS_DETECTOR
@@ -51,7 +51,7 @@ def one_class(cache: FeatureCache) -> None:
     train, test = features.take(slice(1280)), features.take(slice(1280, None))
     scores = make_detector(ONE_CLASS_DETECTOR).fit(train).score(test)
     groups = {str(k): scores[test.labels == k] for k in range(CLASSES)}
-    Measured.of(groups, "0", {name: each > 0 for name, each in groups.items()})
+    Measurement.of(groups, "0", {name: each > 0 for name, each in groups.items()})
 
 
 def run(options: Namespace) -> None:

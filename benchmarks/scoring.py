@@ -23,7 +23,7 @@ from ood_models.data.datasets import read_path
 from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.resolve import resolve_network
-from ood_models.serving.saved_detector import Bundle
+from ood_models.serving.saved_detector import SavedDetector
 
 PHOTOGRAPHS, REQUESTS = 32, 30
 
@@ -61,7 +61,7 @@ def _encoder(backbone: str) -> Encoder:
 def forward_passes(backbone: str) -> None:
     encoder = _encoder(backbone)
     inputs = torch.zeros(1, 3, *[encoder.preprocessing.size] * 2, device=encoder.runtime.device)
-    with torch.inference_mode(), encoder.alone():
+    with torch.inference_mode(), encoder.using_all_cores():
         for _ in range(REQUESTS):
             encoder.forward(inputs).cpu()
 
@@ -100,7 +100,7 @@ def run(options: Namespace) -> None:
         show(f"{PHOTOGRAPHS} JPEGs of 12 megapixels", race(contenders, options.rounds), PHOTOGRAPHS)
 
         with tracked("served", "benchmarks") as tracking:
-            uri, port = log_model(tracking, Bundle.load(saved), saved), free_port()
+            uri, port = log_model(tracking, SavedDetector.load(saved), saved), free_port()
         serve = ["mlflow", "models", "serve", "--env-manager=local", f"--port={port}", "-m", uri]
         settings = {
             "MLFLOW_TRACKING_URI": tracking_uri(),

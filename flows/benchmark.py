@@ -23,7 +23,7 @@ from ood_models.evaluation.fitting import ID, FeatureSet, Fitting
 from ood_models.networks.network import Network
 from ood_models.plans.benchmark import START
 from ood_models.reports import benchmark as report
-from ood_models.reports.records import ArmScores, Summary, sort_out
+from ood_models.reports.records import ArmScores, Summary, split_failures
 from ood_models.settings import BenchmarkSettings
 from ood_models.settings.methods import Arm
 from ood_models.storage.artifact import Artifact
@@ -122,7 +122,7 @@ def benchmark(settings: BenchmarkSettings) -> Summary:
                 used = tuple(networks[key, seed] for key in arm.recipes or (arm.after,))
                 state = evaluation(arm, seed, used, shared, return_state=True)
                 outcomes.append((arm.name, state.result(raise_on_failure=False)))
-        results, failed = sort_out(outcomes)
+        results, failed = split_failures(outcomes)
         if not results and isinstance(error := outcomes[0][1], Exception):
             raise error
         about = {

@@ -37,7 +37,7 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         def run(*args: Any, **kwargs: Any) -> Any:
             settings = resolve(kind, signature.bind(*args, **kwargs).arguments)
             record(_resolved_services())
-            liveness.reap()
+            liveness.close_dead_runs()
             with liveness.alive(flow_run.id), remote.session():
                 return body(settings)
 
@@ -72,4 +72,6 @@ def _resolved_services() -> str:
         "Ray": os.environ.get("RAY_ADDRESS") or "embedded, if a stage needs it",
         "Storage": workspace.storage(),
     }
-    return "; ".join(f"{name}: {workspace.public(place)}" for name, place in places.items())
+    return "; ".join(
+        f"{name}: {workspace.without_credentials(place)}" for name, place in places.items()
+    )

@@ -18,7 +18,7 @@ from mood.tasks.training import Trainer, train_stage
 from ood_models.errors import PartialFailure
 from ood_models.evaluation.fitting import ID, FeatureSet, Fitting
 from ood_models.networks.network import Network
-from ood_models.reports.records import ClassScores, Summary, sort_out
+from ood_models.reports.records import ClassScores, Summary, split_failures
 from ood_models.settings import SweepSettings
 
 
@@ -95,7 +95,7 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
             score_on_cluster(fittings, {ID: frozen[1]})
         subflows = [(name, partial(one_class, name, seed, shared)) for name, seed in runs]
         outcomes = in_parallel("Fitting and scoring classes", subflows, at_once)
-        results, failed = sort_out([(n, o) for (n, _), o in zip(runs, outcomes, strict=True)])
+        results, failed = split_failures([(n, o) for (n, _), o in zip(runs, outcomes, strict=True)])
         about = {
             "dataset": source.name,
             "extracted": extracted + sum(result.extracted for result in results),

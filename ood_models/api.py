@@ -13,13 +13,13 @@ import numpy as np
 from ood_models.data.datasets import TEST, TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.inputs import Images, encoded_images, image_set
-from ood_models.errors import UserError, with_reasons
+from ood_models.errors import UserError, list_with_reasons
 from ood_models.features.extraction import extract
 from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.network import Network
 from ood_models.plans.fit import plan_fit
-from ood_models.serving.export import bundle_of, record
-from ood_models.serving.saved_detector import Bundle, Row
+from ood_models.serving.export import from_record, record
+from ood_models.serving.saved_detector import Row, SavedDetector
 from ood_models.settings import FitSettings
 
 
@@ -34,7 +34,7 @@ class OODDetector:
     def __init__(self, cache: str | Path | None = None, **settings: Any) -> None:
         self.settings, self.cache = FitSettings.of(**settings), cache
         self.unreadable_: dict[str, str] = {}
-        self._bundle: Bundle | None = None
+        self._bundle: SavedDetector | None = None
         self._network: Network | None = None  # a loaded detector's, which a new fit keeps
 
     def fit(
@@ -76,9 +76,11 @@ class OODDetector:
             name: why for s in fitting.sets for name, why in s.load().unreadable.items()
         }
         if self.unreadable_:
-            warnings.warn(f"Left out as unreadable: {with_reasons(self.unreadable_)}", stacklevel=2)
+            warnings.warn(
+                f"Left out as unreadable: {list_with_reasons(self.unreadable_)}", stacklevel=2
+            )
         self._bundle = replace(
-            bundle_of(record(fitting), store, trust_code=True), device=runtime.device
+            from_record(record(fitting), store, trust_code=True), device=runtime.device
         )
         self._scratch = scratch  # It may hold the network.
         return self
@@ -103,14 +105,14 @@ class OODDetector:
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False, device: str = "auto") -> Self:
         """A saved detector. Fitting it again keeps its network, its kind of detector and `tpr`."""
-        bundle = replace(Bundle.load(folder, trust_code), device=device)
+        bundle = replace(SavedDetector.load(folder, trust_code), device=device)
         precision = "auto" if bundle.precision == "int8" else bundle.precision
         loaded = cls(detector=bundle.spec, tpr=bundle.tpr, precision=precision, device=device)
         loaded._bundle, loaded._network = bundle, bundle.networks[0]
         return loaded
 
     @property
-    def _fitted(self) -> Bundle:
+    def _fitted(self) -> SavedDetector:
         if self._bundle is None:
             raise UserError("This detector has not been fitted.")
         return self._bundle
@@ -118,7 +120,9 @@ class OODDetector:
     def _column(self, images: Images, name: str, tpr: float | None) -> np.ndarray:
         rows = self.rows(images, tpr)
         if errors := {row["path"]: row["error"] for row in rows if "error" in row}:
-            raise UserError(f"Unreadable: {with_reasons(errors)}. Use rows() to score the others.")
+            raise UserError(
+                f"Unreadable: {list_with_reasons(errors)}. Use rows() to score the others."
+            )
         return np.array([row[name] for row in rows])
 
 

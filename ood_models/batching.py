@@ -11,18 +11,20 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def in_parts(count: int, size: int) -> list[np.ndarray]:
+def batched_indices(count: int, size: int) -> list[np.ndarray]:
     """The numbers of `count` rows, `size` at a time."""
     return np.split(np.arange(count), range(size, count, size))
 
 
-def thinned(count: int, most: int) -> np.ndarray:
+def evenly_spaced(count: int, most: int) -> np.ndarray:
     """The numbers of at most `most` evenly spaced rows."""
     kept = min(count, most)
     return np.arange(kept) * count // kept
 
 
-def ahead(pool: Executor, work: Callable[[T], R], items: Iterable[T], by: int) -> Iterator[R]:
+def prefetch_map(
+    pool: Executor, work: Callable[[T], R], items: Iterable[T], by: int
+) -> Iterator[R]:
     """`pool.map`, which itself would take in every item at once."""
     pending: deque[Future[R]] = deque()
     for item in items:

@@ -30,20 +30,20 @@ class RateExceeded(RuntimeError):
     """More images were flagged than --fail-above allows."""
 
 
-def some(names: Iterable[str], limit: int = 12) -> str:
+def list_names(names: Iterable[str], limit: int = 12) -> str:
     """List names for a message, cutting a long list short."""
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
-def with_reasons(reasons: Mapping[str, str]) -> str:
-    return some((f"{name} ({why})" for name, why in reasons.items()), 5)
+def list_with_reasons(reasons: Mapping[str, str]) -> str:
+    return list_names((f"{name} ({why})" for name, why in reasons.items()), 5)
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest match if there is one."""
     known = list(known)
     near = get_close_matches(name, known, n=1)
-    fix = f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(known)}."
+    fix = f"Did you mean {near[0]!r}?" if near else f"Choose from: {list_names(known)}."
     return UserError(f"Unknown {kind} {name!r}. {fix}")

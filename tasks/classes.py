@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from prefect import task
 
-from mood.infra.workspace.terminal import say
+from mood.infra.workspace.terminal import notify
 from mood.tasks.options import RETRIED
 from ood_models.detectors.mahalanobis import ClassMahalanobis
 from ood_models.evaluation import diagnostics
@@ -17,7 +17,7 @@ def check_classifier(test: FeatureSet) -> None:
     """Wrong preprocessing or class order gives no error, only a useless classifier."""
     steps = test.networks[0].preprocessing
     if (accuracy := test.accuracy()) is not None:
-        say(
+        notify(
             f"ID accuracy {100 * accuracy:.2f}% ({steps.sides} px, {steps.interpolation}, "
             f"{'centre crop' if steps.crop else 'whole image'}, mean {steps.mean}, std {steps.std})"
         )

@@ -13,7 +13,7 @@ from prefect.artifacts import create_markdown_artifact
 from mood.infra.tracking.mlflow_runs import Run
 from mood.infra.workspace.locations import run_folder
 from mood.tasks.options import RETRIED
-from ood_models.errors import with_reasons
+from ood_models.errors import list_with_reasons
 from ood_models.evaluation.fitting import FeatureSet
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
@@ -41,7 +41,9 @@ def provenance(
         "interpolation": network.preprocessing.interpolation,
         "device": runtime.device,
         "precision": runtime.precision,
-        "frozen_precision": runtime.arithmetic(network),  # of the backbone, before any training
+        "frozen_precision": runtime.effective_precision(
+            network
+        ),  # of the backbone, before any training
         **facts,
         "weights_fingerprint": network.fingerprint,
         "version.python": platform.python_version(),
@@ -59,7 +61,7 @@ def mlflow_metrics(by_name: Mapping[str, Mapping[str, float]]) -> dict[str, floa
 
 
 def unreadable_note(unreadable: Mapping[str, str]) -> list[str]:
-    return [f"Left out as unreadable: {with_reasons(unreadable)}."] if unreadable else []
+    return [f"Left out as unreadable: {list_with_reasons(unreadable)}."] if unreadable else []
 
 
 def publish(

@@ -18,7 +18,7 @@ from ood_models.plans.fit import FitPlan, plan_saved_fit
 from ood_models.reports import fit
 from ood_models.reports.records import Summary
 from ood_models.serving.batch import score_files
-from ood_models.serving.export import bundle_of, record
+from ood_models.serving.export import from_record, record
 from ood_models.settings import FitSettings, ScoreSettings
 
 
@@ -31,7 +31,7 @@ def prepare_fit(settings: FitSettings) -> FitPlan:
 @task(**ONCE)
 def save_detector(fitting: Fitting, settings: FitSettings, run: Run) -> Summary:
     bundle, folder = (
-        bundle_of(record(fitting), workspace.storage(), trust_code=True),
+        from_record(record(fitting), workspace.storage(), trust_code=True),
         Path(settings.out).expanduser().absolute(),
     )
     with progress("Saving the detector", None):

@@ -10,9 +10,9 @@ from rich.filesize import decimal
 
 from mood.infra import workspace
 from mood.infra.cluster import remote
-from mood.infra.cluster.hardware import free_memory, patience
+from mood.infra.cluster.hardware import autoscaler_wait, free_memory
 from mood.infra.tracking.mlflow_runs import Run
-from mood.infra.workspace.terminal import progress, say
+from mood.infra.workspace.terminal import notify, progress
 from mood.tasks.options import ONCE
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import pack
@@ -57,7 +57,7 @@ class Trainer:
             room = sum(free // need for free in free_memory(self.hardware)) // self.workers
             if room < fits:
                 size = decimal(need * self.workers)
-                say(f"Training {max(room, 1)} at a time, as each needs about {size} of memory")
+                notify(f"Training {max(room, 1)} at a time, as each needs about {size} of memory")
                 fits = room
         return max(1, fits)
 
@@ -72,7 +72,7 @@ class Trainer:
         store, (train, held_out) = workspace.storage(), map(ImageSet.load, images)
         if not self.hardware.local:
             network, train, held_out = (
-                network.portable(store),
+                network.copied_to(store),
                 pack(train, store),
                 pack(held_out, store),
             )
@@ -89,10 +89,10 @@ def train_stage(name: str, job: Job, run: Run, at_once: int = 1) -> Artifact:
     with workspace.lock(job.key), ExitStack() as stack:
         follower = Follower(name, job, run, stack)
         if cached := job.result.exists():
-            say(f"{name} was already trained")
+            notify(f"{name} was already trained")
         else:
             remote.call(
-                "mood.infra.cluster.ray_train:fit", (job, at_once, patience()), follower.look
+                "mood.infra.cluster.ray_train:fit", (job, at_once, autoscaler_wait()), follower.look
             )
         follower.look(None, quiet=cached)
     return job.result
@@ -114,7 +114,7 @@ class Follower:
         self.run.log_curves(points)
         if not quiet and not self._advance:
             if start := history["continued_from"]:
-                say(f"{self.name} continues from step {start:,} of {history['steps']:,}")
+                notify(f"{self.name} continues from step {start:,} of {history['steps']:,}")
             self.step = max(self.step, start)
             bar = progress(f"Training {self.name}", history["steps"] - self.step)
             self._advance = self.stack.enter_context(bar)

@@ -9,9 +9,9 @@ from prefect import task
 
 from mood.infra import workspace
 from mood.infra.cluster import remote
-from mood.infra.cluster.hardware import patience
+from mood.infra.cluster.hardware import autoscaler_wait
 from mood.infra.tracking.mlflow_runs import Run, tracked
-from mood.infra.workspace.terminal import progress, say
+from mood.infra.workspace.terminal import notify, progress
 from mood.tasks.data import download
 from mood.tasks.options import ONCE, RETRIED
 from mood.tasks.training import Trainer
@@ -64,10 +64,12 @@ def run_search(search: Search, at_once: int, parent: Run) -> list[dict[str, Any]
                         run.log_curves(
                             [{"step": row["epochs"], "auroc": found, "epochs": row["epochs"]}]
                         )
-                        say(f"Trial {row['trial']}, epoch {row['epochs']}: AUROC {100 * found:.2f}")
+                        notify(
+                            f"Trial {row['trial']}, epoch {row['epochs']}: AUROC {100 * found:.2f}"
+                        )
 
         with progress(f"Searching {len(rows)} trials against {search.against}", None):
-            request = search.jobs, search.validation, at_once, patience()
+            request = search.jobs, search.validation, at_once, autoscaler_wait()
             failed = remote.call("mood.infra.cluster.ray_tune:search", request, follow)
         for number, (row, run, job) in enumerate(zip(rows, runs, search.jobs, strict=True)):
             row["error"] = failed.get(str(number))

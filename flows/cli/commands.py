@@ -22,7 +22,7 @@ from rich.table import Table as RichTable
 from mood.flows.parameters import resolve
 from mood.infra import workspace
 from mood.infra.services import prefect_server, proxies
-from mood.infra.services.launcher import collect_rarely
+from mood.infra.services.launcher import reduce_garbage_collection
 from mood.infra.services.process import ServiceError
 from mood.infra.workspace import terminal
 from mood.infra.workspace.terminal import Terminal, printable, progress
@@ -165,7 +165,9 @@ def cache(prune: bool, older_than: float) -> None:
         ]
         header = ["Kind", "Holds", "Pruned", "Size"]
         screen.out.print(
-            _drawn(Table(workspace.public(workspace.storage()), header, rows, labels=3))
+            _drawn(
+                Table(workspace.without_credentials(workspace.storage()), header, rows, labels=3)
+            )
         )
 
 
@@ -259,13 +261,13 @@ def _session(command: str) -> Iterator[Terminal]:
     # A shell starts a background job with Ctrl-C ignored; it should still stop us cleanly.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    collect_rarely()
+    reduce_garbage_collection()
     log = None
     try:
         proxies.bypass_for_loopback()
         os.environ.update(prefect_server.local_settings())
         workspace.storage()
-        screen = terminal.take_over(command)
+        screen = terminal.redirect_output(command)
         errors, log = screen.err, screen.log
         yield screen
         return

@@ -11,7 +11,7 @@ from ood_models.inference.runtime import Hardware, Runtime
 from ood_models.settings import Settings
 
 
-def patience() -> float:
+def autoscaler_wait() -> float:
     """Seconds that an autoscaling cluster gets to add what a stage needs."""
     try:
         return float(os.environ.get("MOOD_RAY_WAIT") or 600)
@@ -34,10 +34,10 @@ def free_memory(machine: Hardware) -> list[int]:
 
 @cache
 def _probe(address: str, store: str, device: str, precision: str) -> Hardware:
-    doing = f"Checking the cluster at {workspace.public(address)}"
+    doing = f"Checking the cluster at {workspace.without_credentials(address)}"
     with messages.scratch(store) as marker, progress(doing, None):
         marker.write({})
         found = remote.call(
-            "mood.infra.cluster.ray_tasks:probe", (marker, device, precision, patience())
+            "mood.infra.cluster.ray_tasks:probe", (marker, device, precision, autoscaler_wait())
         )
     return Hardware(**found | {"runtime": Runtime(**found["runtime"])})

@@ -27,7 +27,8 @@ UNSEEN = 3  # The exit code of a job that cannot find its request.
 
 def unseen(who: str, store: str) -> UserError:
     return UserError(
-        f"{who} cannot see the storage at {workspace.public(store)}. Set MOOD_STORAGE to a path "
+        f"{who} cannot see the storage at {workspace.without_credentials(store)}. Set "
+        "MOOD_STORAGE to a path "
         "that every node has mounted, or to an s3:// URI that each has credentials for."
     )
 
@@ -91,7 +92,7 @@ def _require_answer(address: str) -> None:
             socket.create_connection((parts.hostname, parts.port), timeout=20).close()
     except (OSError, ValueError) as error:
         raise UserError(
-            f"No Ray cluster answers at {workspace.public(address)} ({error}). "
+            f"No Ray cluster answers at {workspace.without_credentials(address)} ({error}). "
             "Start it, or unset RAY_ADDRESS to run on this machine."
         ) from error
 

@@ -43,7 +43,7 @@ def wait_for(kind: str, count: int, seconds: float) -> None:
         request_resources(bundles=[])
 
 
-def cpus_each(gpu: bool, at_once: int) -> int:
+def cpus_per_worker(gpu: bool, at_once: int) -> int:
     """An even share of the CPUs for one of `at_once` workers, which still fits on a node."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if gpu:
@@ -56,8 +56,8 @@ def cpus_each(gpu: bool, at_once: int) -> int:
 
 def probe(request: tuple[Artifact, str, str, float], report: Report) -> Hardware:
     """Make sure that every node sees the marker, and let a worker choose device and precision."""
-    marker, device, precision, patience = request
-    wait_for("GPU" if device == "cuda" else "CPU", 1, patience)
+    marker, device, precision, autoscaler_wait = request
+    wait_for("GPU" if device == "cuda" else "CPU", 1, autoscaler_wait)
     for node in filter(lambda node: node["Alive"], ray.nodes()):
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         exists = ray.remote(_sees).options(num_cpus=0, scheduling_strategy=there)
@@ -87,7 +87,7 @@ def extract(request: list[FeatureSet], report: Report) -> None:
     """One task writes one shard, named by its images, so a repeated task writes the same one."""
     device = request[0].runtime.device
     gpu = device == "cuda"
-    cpus = cpus_each(gpu, 1) if gpu else 1
+    cpus = cpus_per_worker(gpu, 1) if gpu else 1
     # max_calls=0 keeps a GPU's worker, and so its model, from one task to the next.
     shard = ray.remote(num_cpus=cpus, num_gpus=int(gpu), max_calls=0, max_retries=5)(_extract_shard)
     tasks = []

@@ -17,7 +17,7 @@ from torch import distributed
 
 from mood.infra.cluster import messages
 from mood.infra.cluster.ray_driver import Report
-from mood.infra.cluster.ray_tasks import cpus_each, wait_for
+from mood.infra.cluster.ray_tasks import cpus_per_worker, wait_for
 from mood.infra.services.process import LOOPBACK_INTERFACE
 from ood_models.errors import UserError
 from ood_models.storage.artifact import Artifact
@@ -71,19 +71,19 @@ def _join(backend: str, file: str, rank: int, count: int, timeout: float) -> Non
 
 
 def fit(request: tuple[Job, int, float], report: Report) -> None:
-    job, at_once, patience = request
-    on_workers(train, job, at_once, patience)
+    job, at_once, autoscaler_wait = request
+    on_workers(train, job, at_once, autoscaler_wait)
 
 
-def on_workers(work: Callable[[Job], None], job: Job, at_once: int, patience: float) -> None:
+def on_workers(work: Callable[[Job], None], job: Job, at_once: int, autoscaler_wait: float) -> None:
     """Run `work(job)` on the job's workers, sized so that `at_once` such jobs fit.
 
     The loop keeps its checkpoints in the store under the job's key, so Ray's own run has a new
     name each time, and can never hand back an old result.
     """
     gpu = job.runtime.device == "cuda"
-    wait_for("GPU" if gpu else "CPU", job.workers, patience)
-    cpus = cpus_each(gpu, job.workers * at_once)
+    wait_for("GPU" if gpu else "CPU", job.workers, autoscaler_wait)
+    cpus = cpus_per_worker(gpu, job.workers * at_once)
     with messages.scratch(job.train.store) as scratch:
         filesystem, path = scratch.native()
         TorchTrainer(

@@ -18,14 +18,14 @@ def search(request: tuple[list[Job], Validation, int, float], report: Report) ->
 
     Every rung's result is in the store, so a search that starts again replays them at once.
     """
-    jobs, validation, at_once, patience = request
+    jobs, validation, at_once, autoscaler_wait = request
     stops = [rung.stop_after or 1 for rung in rungs(jobs[0])]
     with messages.scratch(jobs[0].train.store) as scratch:
         filesystem, path = scratch.native()
         results: Any = tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
             tune.with_resources(
-                partial(_trial, jobs, validation, at_once, patience), {"memory": 1}
+                partial(_trial, jobs, validation, at_once, autoscaler_wait), {"memory": 1}
             ),
             param_space={"trial": tune.grid_search(list(range(len(jobs))))},
             tune_config=tune.TuneConfig(
@@ -46,9 +46,13 @@ def search(request: tuple[list[Job], Validation, int, float], report: Report) ->
 
 
 def _trial(
-    jobs: list[Job], validation: Validation, at_once: int, patience: float, config: dict[str, int]
+    jobs: list[Job],
+    validation: Validation,
+    at_once: int,
+    autoscaler_wait: float,
+    config: dict[str, int],
 ) -> None:
     for job in rungs(jobs[config["trial"]]):
         if validation.found(job) is None:
-            on_workers(validation.train_and_measure, job, at_once, patience)
+            on_workers(validation.train_and_measure, job, at_once, autoscaler_wait)
         tune.report({"auroc": validation.found(job), "epoch": job.stop_after})

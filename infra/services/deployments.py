@@ -41,7 +41,7 @@ def register(listed: Deployments, pool: str, limit: int) -> dict[str, str]:
     if "MOOD_STORAGE" in settings:
         settings["MOOD_STORAGE"] = workspace.storage()
     for name, value in settings.items():
-        if name != "MOOD_STORAGE" and value != workspace.public(value):
+        if name != "MOOD_STORAGE" and value != workspace.without_credentials(value):
             raise UserError(
                 f"{name} holds credentials, and anyone who can see a deployment can read its "
                 "settings. Unset it here, and set it where the Prefect worker runs."

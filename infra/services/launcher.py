@@ -6,7 +6,7 @@ import runpy
 import sys
 
 
-def collect_rarely() -> None:
+def reduce_garbage_collection() -> None:
     """The libraries' imports make millions of lasting objects.
 
     By default Python searches them for garbage many times as they load, and again at exit.
@@ -16,6 +16,6 @@ def collect_rarely() -> None:
 
 
 if __name__ == "__main__":
-    collect_rarely()
+    reduce_garbage_collection()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

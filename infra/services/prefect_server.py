@@ -151,8 +151,8 @@ def _require_answer(url: str, fix: str) -> None:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise UserError(
-                f"No Prefect server answers at {workspace.public(url)} ({type(error).__name__}). "
-                + fix
+                f"No Prefect server answers at {workspace.without_credentials(url)} "
+                f"({type(error).__name__}). " + fix
             )
 
 

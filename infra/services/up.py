@@ -35,7 +35,7 @@ class Stack:
             for service in self.services:
                 service.check()
             if second % liveness.BEAT_SECONDS == 0:
-                liveness.reap()
+                liveness.close_dead_runs()
             time.sleep(1)
 
 
@@ -47,7 +47,7 @@ def up(
     if running := prefect_server.announcement():
         raise UserError(
             f"`mood up` is already running for {workspace.home()}, "
-            f"at {workspace.public(running.url)}."
+            f"at {workspace.without_credentials(running.url)}."
         )
     named, mlflow = os.environ.get(prefect_server.API_URL), mlflow_runs.tracking_uri()
     own_mlflow = not mlflow.startswith(("http", "databricks"))
@@ -61,14 +61,14 @@ def up(
 
         services: list[Service] = []
         if named:
-            api, prefect_ui = named, workspace.public(named).removesuffix("/api")
+            api, prefect_ui = named, workspace.without_credentials(named).removesuffix("/api")
         else:
             server = stack.enter_context(prefect_server.server(prefect_socket, ui=True))
             services.append(server)
             api, prefect_ui = f"{server.origin}/api", server.link
         stack.enter_context(prefect_server.announced(api, ours=not named))
         stack.enter_context(prefect_server.prefect_api())
-        addresses = {"Prefect UI": prefect_ui, "MLflow UI": workspace.public(mlflow)}
+        addresses = {"Prefect UI": prefect_ui, "MLflow UI": workspace.without_credentials(mlflow)}
         if own_mlflow:
             services.append(ui := stack.enter_context(mlflow_runs.ui_server(mlflow_socket)))
             addresses["MLflow UI"] = ui.link
@@ -112,8 +112,13 @@ def _wait_until_served(runner: Service, names: list[str]) -> None:
 
 def _export_line(api: str, ours: bool) -> str:
     """Points a shell at the Prefect API. It names the secret's file, and never holds the secret."""
-    settings = {prefect_server.API_URL: workspace.public(api)} | proxies.bypass_for_loopback()
-    words = [f"{name}={shlex.quote(workspace.public(value))}" for name, value in settings.items()]
+    settings = {
+        prefect_server.API_URL: workspace.without_credentials(api)
+    } | proxies.bypass_for_loopback()
+    words = [
+        f"{name}={shlex.quote(workspace.without_credentials(value))}"
+        for name, value in settings.items()
+    ]
     if ours:
         words.append(f'{prefect_server.AUTH}="$(cat {shlex.quote(str(workspace.secret_file()))})"')
     return " ".join(["export", *words])

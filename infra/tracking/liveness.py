@@ -65,7 +65,7 @@ def runs() -> dict[str, bool]:
     return found
 
 
-def reap() -> None:
+def close_dead_runs() -> None:
     """Mark dead runs, and all below them, as crashed in Prefect and killed in MLflow."""
     mlflow_runs.end_unended_runs()
     for name in [name for name, lives in runs().items() if not lives]:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mood.infra import workspace
 from mood.infra.services.gate import GatedServer
-from mood.infra.workspace.terminal import say
+from mood.infra.workspace.terminal import notify
 from ood_models.errors import UserError
 from ood_models.storage.artifact import make_key
 
@@ -79,7 +79,7 @@ class Run:
             except Exception as error:  # Each kind of store and server fails in its own way.
                 traceback.print_exc()
                 _lost.add(self.root_id)
-                say(f"MLflow failed ({type(error).__name__}). The run goes on without it.")
+                notify(f"MLflow failed ({type(error).__name__}). The run goes on without it.")
         return None
 
     def log(
@@ -140,7 +140,7 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
         except MlflowException as error:
             traceback.print_exc()
             raise UserError(
-                f"Cannot start a run in MLflow at {workspace.public(tracking_uri())} "
+                f"Cannot start a run in MLflow at {workspace.without_credentials(tracking_uri())} "
                 f"({error.error_code}). Start it, or unset MLFLOW_TRACKING_URI."
             ) from None
         run = Run(experiment, made, made)

@@ -13,7 +13,7 @@ from mood.infra import workspace
 from mood.infra.tracking.mlflow_runs import Run, client, tracking_uri
 from ood_models.data.decoding.decode import png
 from ood_models.inference.runtime import has_openvino
-from ood_models.serving.saved_detector import Bundle
+from ood_models.serving.saved_detector import SavedDetector
 
 REQUIREMENTS = (
     "filelock",
@@ -34,7 +34,7 @@ REQUIREMENTS = (
 )
 
 
-def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
+def log_model(run: Run, bundle: SavedDetector, folder: Path) -> str:
     """Returns the model's URI. It carries its own copy of `ood_models`."""
     import pandas as pd
     from mlflow import pyfunc
@@ -71,5 +71,5 @@ def log_model(run: Run, bundle: Bundle, folder: Path) -> str:
 
 
 def serving_command(uri: str) -> str:
-    place = shlex.quote(workspace.public(tracking_uri()))
+    place = shlex.quote(workspace.without_credentials(tracking_uri()))
     return f"MLFLOW_TRACKING_URI={place} mlflow models serve --env-manager local -p 5001 -m {uri}"

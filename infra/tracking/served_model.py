@@ -10,7 +10,7 @@ from mlflow.pyfunc.model import PythonModel
 
 from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
-from ood_models.serving.saved_detector import Bundle, Row
+from ood_models.serving.saved_detector import Row, SavedDetector
 
 
 def _decoded(text: Any) -> Encoded:
@@ -24,7 +24,7 @@ def _decoded(text: Any) -> Encoded:
 class Served(PythonModel):
     def load_context(self, context: Any) -> None:
         trusted = context.model_config["trust_code"]  # True only if it was logged with code.
-        self.bundle = Bundle.load(context.artifacts["detector"], trusted)
+        self.bundle = SavedDetector.load(context.artifacts["detector"], trusted)
         # Each thread that calls PyTorch gets a team of its own, and two teams slow each other.
         self.worker = ThreadPoolExecutor(1)
 

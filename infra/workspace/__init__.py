@@ -75,7 +75,7 @@ def lock(name: str) -> BaseFileLock:
     return FileLock(folder("locks") / f"{name.replace('/', '-')}.lock")
 
 
-def public(uri: str) -> str:
+def without_credentials(uri: str) -> str:
     """An address without its credentials, fit for a log."""
     return re.sub(r"(?<=://)[^/]+@", "", uri).partition("?")[0]
 

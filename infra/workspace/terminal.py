@@ -31,7 +31,7 @@ class Terminal:
 _terminal: Terminal | None = None
 
 
-def take_over(command: str) -> Terminal:
+def redirect_output(command: str) -> Terminal:
     """Send all that libraries print, from Python or C, to a log file, and keep the real streams."""
     global _terminal
     log = workspace.folder("logs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
@@ -60,7 +60,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
-def say(message: str) -> None:
+def notify(message: str) -> None:
     if _terminal:
         _terminal.err.print(printable(message), soft_wrap=True)
     record(message)
@@ -122,7 +122,7 @@ _bars = _Bars()
 def progress(description: str, total: int | None) -> Iterator[Advance]:
     """A bar with the time remaining on a terminal; elsewhere, a line now and then."""
     live = _terminal is not None and _terminal.err.is_terminal
-    tell = record if live else say
+    tell = record if live else notify
     started = told = time.monotonic()
     done = 0
 

@@ -20,7 +20,7 @@ from ood_models.data.sources.names import class_name, text
 from ood_models.data.sources.parquet import is_parquet, list_parquet, read_schema
 from ood_models.data.sources.verdicts import by_verdict, without_anomalous
 from ood_models.data.sources.verdicts import part_normal as part_normal
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.progress import Progress, silent
 
 # The splits that may serve each purpose, in order of preference.
@@ -68,7 +68,7 @@ def _existing(name: str) -> Path:
     folder = Path(name).expanduser().resolve()
     if not folder.exists():
         near = get_close_matches(name, CATALOG, n=1)
-        fix = f"Did you mean {near[0]!r}?" if near else f"Built-in datasets: {some(CATALOG)}."
+        fix = f"Did you mean {near[0]!r}?" if near else f"Built-in datasets: {list_names(CATALOG)}."
         raise UserError(f"{name!r} is not a built-in dataset, and {folder} does not exist. {fix}")
     return folder
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
 from ood_models.data.sources.image_column import file_at, image_column, roots
 from ood_models.errors import UserError
@@ -121,7 +121,7 @@ class ImageSet:
     def natural_side(self, most: int) -> int:
         """The longest side in a sample of the images, up to `most`."""
         sides = [1]
-        for data in self.take(thinned(len(self), SAMPLED)).encoded():
+        for data in self.take(evenly_spaced(len(self), SAMPLED)).encoded():
             with suppress(UnreadableImage):
                 sides += decode(data, most).shape[:2] if isinstance(data, bytes) else ()
             if max(sides) >= most:

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 from PIL import Image
 
-from ood_models.batching import ahead
+from ood_models.batching import prefetch_map
 from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.decoding.pixel_range import learn_range
@@ -15,7 +15,7 @@ from ood_models.data.imageset import Encoded, ImageSet, digest
 from ood_models.features.embeddings import Features
 from ood_models.features.neighbours import near_copies
 from ood_models.storage.artifact import make_key
-from ood_models.storage.spill import matrix
+from ood_models.storage.spill import empty_matrix
 
 SIDE, THREADS = 12, 4
 STRICTNESS = 1.5  # Unrelated thumbnails lie closer together than unrelated features.
@@ -33,10 +33,10 @@ def lookalikes(*sets: ImageSet) -> np.ndarray:
 
 def _search(sets: Sequence[ImageSet]) -> np.ndarray:
     count, pixel_range = sum(map(len, sets)), learn_range(sets[0])
-    rows = matrix(count, 3 * SIDE**2)
+    rows = empty_matrix(count, 3 * SIDE**2)
     with ThreadPoolExecutor(THREADS) as pool:
         encoded = chain.from_iterable(images.encoded() for images in sets)
-        sketches = ahead(pool, lambda data: _sketch(data, pixel_range), encoded, 2 * THREADS)
+        sketches = prefetch_map(pool, lambda data: _sketch(data, pixel_range), encoded, 2 * THREADS)
         for row, sketch in enumerate(sketches):
             rows[np.array([row])] = sketch[None]
     numbers = near_copies(Features(rows, np.zeros(count, int)), STRICTNESS)

@@ -6,7 +6,7 @@ from ood_models.detectors.joined import RelativeKNN, RelativeLocal
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.local import LocalMahalanobis
 from ood_models.detectors.vim import ViM
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError, unknown_name
 from ood_models.settings.specs import UserCode, read_options
 
 DETECTORS: dict[str, type[Detector]] = {
@@ -48,7 +48,7 @@ def make_detector(spec: str) -> Detector:
     else:
         name, _, listed = spec.partition(":")
         if name not in DETECTORS:
-            raise unknown("detector", name, DETECTORS)
+            raise unknown_name("detector", name, DETECTORS)
         kind = DETECTORS[name]
     return kind(**read_options(spec, listed, kind))
 

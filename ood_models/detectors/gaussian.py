@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ood_models.features.embeddings import Features, squared
+from ood_models.features.embeddings import Features, squared_lengths
 
 # Keeps a direction with no variance at all finite, and still far outside the normal range.
 SMALLEST_VARIANCE = 1e-12
@@ -41,7 +41,7 @@ class Gaussians:
         for chunk in features.chunks():
             centred = rows(chunk) - means[np.searchsorted(labels, chunk.labels)]
             scatter += centred.T @ centred
-            norms.append(squared(centred))
+            norms.append(squared_lengths(centred))
         return cls(labels, means, scatter / len(features), np.concatenate(norms))
 
     def ledoit_wolf(self) -> float:

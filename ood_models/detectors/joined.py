@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.detectors.base import State
-from ood_models.detectors.knn import LARGEST_BANK, bank_of, largest_products, nearest
+from ood_models.detectors.knn import LARGEST_BANK, largest_products, nearest, unit_rows
 from ood_models.detectors.local import BLENDED, from_blend
 from ood_models.detectors.mahalanobis import RelativeMahalanobis
 from ood_models.features.embeddings import Features
@@ -27,9 +27,9 @@ class RelativeKNN(RelativeMahalanobis):
         return NEIGHBOURS + 1
 
     def _fit(self, features: Features) -> State:
-        banked = features.take(thinned(len(features), LARGEST_BANK))
-        self.state = super()._fit(features) | {"bank": bank_of(banked)}
-        sample = banked.take(thinned(len(banked), SAMPLED))
+        banked = features.take(evenly_spaced(len(features), LARGEST_BANK))
+        self.state = super()._fit(features) | {"bank": unit_rows(banked)}
+        sample = banked.take(evenly_spaced(len(banked), SAMPLED))
         return self.state | {"spread": self._parts(sample, skip=1).std(axis=0).clip(1e-6)}
 
     def _parts(self, features: Features, skip: int = 0) -> np.ndarray:
@@ -57,6 +57,6 @@ class RelativeLocal(RelativeKNN):
         return state | {"spread": state["spread"] / [weight, 1]}
 
     def _from_neighbours(self, features: Features, skip: int) -> np.ndarray:
-        bank, queries = self.state["bank"], bank_of(features)
+        bank, queries = self.state["bank"], unit_rows(features)
         near = largest_products(queries, bank, min(BLENDED + skip, len(bank)))[1][:, skip:]
         return from_blend(queries, bank, near, lambda variance: variance**3)

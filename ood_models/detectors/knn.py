@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.batching import in_parts
+from ood_models.batching import batched_indices
 from ood_models.detectors.base import Detector, State
 from ood_models.errors import UserError
-from ood_models.features.embeddings import Features, unit
+from ood_models.features.embeddings import Features, l2_normalise
 
 QUERIES_AT_ONCE, BANK_CHUNK, GROUP = 1024, 8192, 8
 LARGEST_BANK = 100_000  # for the detectors that are defaults
 
 
-def bank_of(features: Features) -> np.ndarray:
+def unit_rows(features: Features) -> np.ndarray:
     bank = np.empty(features.embeddings.shape, np.float32)
-    for rows in in_parts(len(features), 256):  # Few enough to stay in the processor's cache.
-        bank[rows] = unit(features.embeddings[rows])
+    for rows in batched_indices(len(features), 256):  # Few enough to stay in the processor's cache.
+        bank[rows] = l2_normalise(features.embeddings[rows])
     return bank
 
 
@@ -43,7 +43,7 @@ def largest_products(
     With `less` half of each row's squared length, those are the rows at the least distance.
     """
     products, numbers = [], []
-    for part in in_parts(len(queries), QUERIES_AT_ONCE):
+    for part in batched_indices(len(queries), QUERIES_AT_ONCE):
         values, rows = [], []
         for start in range(0, len(bank), BANK_CHUNK):
             similar = queries[part] @ bank[start : start + BANK_CHUNK].T
@@ -60,7 +60,7 @@ def largest_products(
 
 def nearest(queries: np.ndarray, bank: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """(N, k) cosine distances to the bank's nearest rows, nearest first, and their numbers."""
-    cosines, numbers = largest_products(unit(queries).astype(np.float32), bank, k)
+    cosines, numbers = largest_products(l2_normalise(queries).astype(np.float32), bank, k)
     return 1 - cosines, numbers
 
 
@@ -88,7 +88,7 @@ class KNN(Detector):
         return True
 
     def _fit(self, features: Features) -> State:
-        return {"bank": bank_of(features)}
+        return {"bank": unit_rows(features)}
 
     def _score(self, features: Features) -> np.ndarray:
         return nearest(features.embeddings, self.state["bank"], self.k)[0][:, -1]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.batching import in_parts, thinned
+from ood_models.batching import batched_indices, evenly_spaced
 from ood_models.detectors.base import State
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.detectors.knn import LARGEST_BANK, largest_products
 from ood_models.detectors.mahalanobis import Mahalanobis
-from ood_models.features.embeddings import Features, squared
+from ood_models.features.embeddings import Features, squared_lengths
 
 BLENDED = 50
 SHRINKAGE_FOR_SPREAD = 1.3
@@ -28,7 +28,7 @@ def from_blend(
     the Mahalanobis distance under their covariance with λ/k added to its diagonal.
     """
     found, k = [], near.shape[1]
-    for rows in in_parts(len(queries), 32):
+    for rows in batched_indices(len(queries), 32):
         around = bank[np.sort(near[rows])]
         mean = around.mean(axis=1)
         around -= mean[:, None]
@@ -37,7 +37,7 @@ def from_blend(
         gram += ridge[:, None, None] * np.eye(k)
         along = around @ offset[..., None]
         explained = (along * np.linalg.solve(gram, along)).sum(axis=(1, 2))
-        found.append(squared(offset) - explained + ridge / k)
+        found.append(squared_lengths(offset) - explained + ridge / k)
     return np.concatenate(found)
 
 
@@ -63,9 +63,9 @@ class LocalMahalanobis(Mahalanobis):
 
     def _fit(self, features: Features) -> State:
         self.state = super()._fit(features)
-        banked = features.take(thinned(len(features), LARGEST_BANK))
+        banked = features.take(evenly_spaced(len(features), LARGEST_BANK))
         bank = np.vstack([self._whitened(chunk) for chunk in banked.chunks()])
-        return self.state | {"bank": bank, "halves": squared(bank) / 2}
+        return self.state | {"bank": bank, "halves": squared_lengths(bank) / 2}
 
     def _score(self, features: Features) -> np.ndarray:
         queries, bank = self._whitened(features), self.state["bank"]

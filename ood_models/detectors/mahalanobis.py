@@ -7,7 +7,7 @@ import numpy as np
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.errors import UserError
-from ood_models.features.embeddings import Features, squared, unit
+from ood_models.features.embeddings import Features, l2_normalise, squared_lengths
 
 
 @dataclass
@@ -32,7 +32,11 @@ class Mahalanobis(Detector):
         return self.shrinkage != 0
 
     def _rows(self, features: Features) -> np.ndarray:
-        return unit(features.embeddings) if self.normalise else features.embeddings.astype(float)
+        return (
+            l2_normalise(features.embeddings)
+            if self.normalise
+            else features.embeddings.astype(float)
+        )
 
     def _fit(self, features: Features) -> State:
         one = Gaussians.of(replace(features, labels=np.zeros(len(features), int)), self._rows)
@@ -46,7 +50,7 @@ class Mahalanobis(Detector):
         return centred.astype(np.float32) @ self.state["whitening"]
 
     def _score(self, features: Features) -> np.ndarray:
-        return squared(self._whitened(features))
+        return squared_lengths(self._whitened(features))
 
 
 @dataclass
@@ -71,12 +75,12 @@ class ClassMahalanobis(Mahalanobis):
         centres = self.state["centres"]
         distances = whitened @ centres.T
         distances *= -2
-        distances += squared(centres)
+        distances += squared_lengths(centres)
         return distances
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)
-        return self._to_centres(whitened).min(axis=1) + squared(whitened)
+        return self._to_centres(whitened).min(axis=1) + squared_lengths(whitened)
 
     def nearest_class(self, features: Features) -> np.ndarray:
         nearest = [self._to_centres(self._whitened(c)).argmin(axis=1) for c in features.chunks()]
@@ -103,7 +107,9 @@ class RelativeMahalanobis(ClassMahalanobis):
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)
-        return self._to_centres(whitened).min(axis=1) + squared(whitened @ self.state["between"])
+        return self._to_centres(whitened).min(axis=1) + squared_lengths(
+            whitened @ self.state["between"]
+        )
 
 
 def _shares(features: Features) -> np.ndarray:

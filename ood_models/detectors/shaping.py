@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
@@ -52,7 +52,7 @@ class ReAct(_Shaped):
     """
 
     def _fit(self, features: Features) -> State:
-        sample = features.embeddings[thinned(len(features), MOST_ROWS)]
+        sample = features.embeddings[evenly_spaced(len(features), MOST_ROWS)]
         return {"limit": np.quantile(sample, [self.percentile])}
 
     def _shape(self, rows: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.detectors.base import Detector, State
 from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
@@ -32,7 +32,7 @@ class ViM(Detector):
         principal = min(width // 2, 1000) if self.dimensions is None else self.dimensions
         if not 0 <= principal < width:
             raise UserError(f"dimensions must be below the feature's {width}, not {principal}.")
-        sample = features.take(thinned(len(features), SAMPLED))
+        sample = features.take(evenly_spaced(len(features), SAMPLED))
         origin = -np.linalg.lstsq(head.weight.astype(float), head.bias)[0]
         # Centred first, so that float32 holds the small variances beside a far-off origin.
         centre, scatter, total = sample.embeddings.mean(axis=0), np.zeros((width, width)), 0

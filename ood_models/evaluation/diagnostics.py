@@ -7,7 +7,7 @@ import numpy as np
 from ood_models.detectors.gaussian import Gaussians
 from ood_models.detectors.logits import log_sum_exp, softmax
 from ood_models.errors import UserError
-from ood_models.features.embeddings import Features, required, unit
+from ood_models.features.embeddings import Features, l2_normalise, required
 
 BINS = 15
 
@@ -42,7 +42,9 @@ def collapse(train: Features) -> dict[str, float]:
     # Σ_B = AᵀA / K for centred means A, so Σ_B⁺ = K·A⁺·A⁺ᵀ, and the two Ks cancel.
     inverse = np.linalg.pinv(means - means.mean(axis=0), rtol=1e-6)
     weight = required(train.head, "a classifier's head").weight[classes.labels]
-    gaps = (unit(means.reshape(1, -1)) - unit(weight.reshape(1, -1))).reshape(count, -1)
+    gaps = (l2_normalise(means.reshape(1, -1)) - l2_normalise(weight.reshape(1, -1))).reshape(
+        count, -1
+    )
     return {
         "wfc": float(np.trace(inverse.T @ classes.covariance @ inverse)),
         "cfc": float(np.linalg.norm(gaps, axis=1).sum()),
@@ -105,7 +107,7 @@ def diagnose(
     }
     if len(sets) == 2:
         pairs = list(zip(*logits.values(), strict=True))
-        for name, form in {"summed logits": np.asarray, "summed unit logits": unit}.items():
+        for name, form in {"summed logits": np.asarray, "summed unit logits": l2_normalise}.items():
             fresh, tested = (form(first) + form(second) for first, second in pairs)  # type: ignore[operator]
             logits[name] = fresh, tested
     found = {

@@ -9,10 +9,10 @@ import pyarrow as pa
 from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import Detector, make_detector
-from ood_models.errors import UserError, with_reasons
+from ood_models.errors import UserError, list_with_reasons
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.diagnostics import checked_accuracy
-from ood_models.evaluation.measured import Measured, score_table
+from ood_models.evaluation.measured import Measurement, score_table
 from ood_models.evaluation.normal_set import NormalSet
 from ood_models.features.embeddings import Extracted
 from ood_models.features.extraction import feature_cache, read_features
@@ -42,8 +42,8 @@ class FeatureSet:
         return make_key(self.images.key, [each.root.key for each in caches], classes)
 
     @property
-    def arithmetic(self) -> str:
-        return self.runtime.arithmetic(self.networks[0])
+    def effective_precision(self) -> str:
+        return self.runtime.effective_precision(self.networks[0])
 
     @property
     def pixel_range(self) -> PixelRange | None:
@@ -138,7 +138,9 @@ class Fitting:
                 self.normal_set().fit(make_detector(self.detector), self.seed).save(artifact)
             except UserError as error:
                 if unreadable := self.features.load().unreadable:
-                    raise UserError(f"{error} Unreadable: {with_reasons(unreadable)}.") from error
+                    raise UserError(
+                        f"{error} Unreadable: {list_with_reasons(unreadable)}."
+                    ) from error
                 raise
         return artifact
 
@@ -174,7 +176,7 @@ class Fitting:
             if empty := [name for name in scores if not len(scores[name])]:
                 raise UserError(f"No image of {empty[0]} is readable.")
             measured = {
-                name: Measured.of({ID: scores[ID], name: scores[name]}, ID, flagged)
+                name: Measurement.of({ID: scores[ID], name: scores[name]}, ID, flagged)
                 for name in scores
                 if name != ID
             }
@@ -182,7 +184,7 @@ class Fitting:
             groups, flagged = map(tests[ID].load().images.group, (scores[ID], flagged[ID]))
             if self.normal not in groups or len(groups) < 2:
                 raise UserError("This class, or all the others, have no readable test image.")
-            measured = {self.normal: Measured.of(groups, self.normal, flagged)}
+            measured = {self.normal: Measurement.of(groups, self.normal, flagged)}
         table = pa.concat_tables(
             each.add_column(0, "set", pa.repeat(name, len(each))) for name, each in tables.items()
         )
@@ -191,6 +193,6 @@ class Fitting:
         return artifact
 
 
-def read_measured(scores: Artifact) -> dict[str, Measured]:
+def read_measurements(scores: Artifact) -> dict[str, Measurement]:
     found = scores.read_json("metrics.json")["measured"]
-    return {name: Measured(**each) for name, each in found.items()}
+    return {name: Measurement(**each) for name, each in found.items()}

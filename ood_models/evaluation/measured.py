@@ -30,7 +30,7 @@ def score_table(
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
     """METRICS, the AUROC against each OOD group, and bootstrap replicates of their mean."""
 
     values: dict[str, float]
@@ -60,7 +60,7 @@ class Measured:
         return cls(values, against, metrics.bootstrap_auroc(groups, normal).tolist(), weights)
 
     @classmethod
-    def mean(cls, parts: Sequence["Measured"]) -> Self:
+    def mean(cls, parts: Sequence["Measurement"]) -> Self:
         """Over classes, OOD sets or seeds. Replicates are paired, so they average too."""
         names = dict.fromkeys(name for part in parts for name in part.against)
         groups = {name for part in parts for name in part.weights}
@@ -79,9 +79,9 @@ class Measured:
         return {"auroc": auroc, "auroc_low": max(low, 0), "auroc_high": min(high, 1)} | self.values
 
 
-def over_seeds(runs: Sequence[Measured]) -> dict[str, float]:
+def over_seeds(runs: Sequence[Measurement]) -> dict[str, float]:
     """The mean figures and, given several seeds, each metric's sample deviation as `<name>_sd`."""
-    figures = Measured.mean(runs).figures()
+    figures = Measurement.mean(runs).figures()
     if len(runs) > 1:
         for key in METRICS:
             figures[f"{key}_sd"] = float(np.std([run.values[key] for run in runs], ddof=1))

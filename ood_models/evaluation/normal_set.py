@@ -17,7 +17,7 @@ from ood_models.evaluation.calibration import (
     is_rare,
     nearest_mean,
 )
-from ood_models.features.embeddings import Features, unit
+from ood_models.features.embeddings import Features, l2_normalise
 from ood_models.features.neighbours import near_copies, strays
 
 SIGNIFICANCE = 0.05
@@ -91,9 +91,9 @@ class NormalSet:
 
     def _class_means(self) -> np.ndarray:
         """(K, d) unit-length means, with zeros for a class that has no images."""
-        labels, means = class_means(self.features, lambda chunk: unit(chunk.embeddings))
+        labels, means = class_means(self.features, lambda chunk: l2_normalise(chunk.embeddings))
         every = np.zeros((labels.max() + 1, means.shape[1]), np.float32)
-        every[labels] = unit(means)
+        every[labels] = l2_normalise(means)
         return every
 
     def _with_classes(

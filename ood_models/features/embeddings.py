@@ -11,22 +11,22 @@ from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
 from ood_models.storage.artifact import Artifact, MissingArtifact, make_key, parquet_bytes
-from ood_models.storage.spill import matrix
+from ood_models.storage.spill import empty_matrix
 
 T = TypeVar("T")
 HeadKind = Literal["linear", "cosine"]
 CHUNK_ROWS = 2048
 
 
-def squared(rows: np.ndarray) -> np.ndarray:
+def squared_lengths(rows: np.ndarray) -> np.ndarray:
     """Each row's squared length."""
     return np.einsum("nd,nd->n", rows, rows)
 
 
-def unit(embeddings: np.ndarray) -> np.ndarray:
+def l2_normalise(embeddings: np.ndarray) -> np.ndarray:
     """Rows scaled to length 1, in float64. An all-zero row stays zero."""
     rows = embeddings.astype(np.float64)
-    rows /= np.maximum(np.sqrt(squared(rows)), 1e-30)[:, None]
+    rows /= np.maximum(np.sqrt(squared_lengths(rows)), 1e-30)[:, None]
     return rows
 
 
@@ -40,7 +40,7 @@ class Head:
     scale: float = 1.0
 
     def cosines(self, embeddings: np.ndarray) -> np.ndarray:
-        return unit(embeddings) @ unit(self.weight).T
+        return l2_normalise(embeddings) @ l2_normalise(self.weight).T
 
     def logits(self, embeddings: np.ndarray) -> np.ndarray:
         """(N, K) float64."""
@@ -144,14 +144,16 @@ class FeatureCache:
             errors |= {digest: why for digest, why in reasons.items() if why is not None}
             if rows := [slots[digest] for digest, why in reasons.items() if why is None]:
                 vectors = table["embedding"].combine_chunks().flatten().to_numpy()
-                held = matrix(len(images), len(vectors) // len(rows)) if held is None else held
+                held = (
+                    empty_matrix(len(images), len(vectors) // len(rows)) if held is None else held
+                )
                 held[np.array(rows)] = vectors.reshape(len(rows), -1)
             wanted.difference_update(found)
         if wanted:
             raise MissingArtifact(f"{self.root.location()} lacks {len(wanted)} images' features")
 
         readable = np.array([digest not in errors for digest in images.digests], dtype=bool)
-        embeddings = matrix(0, 0) if held is None else held[first[copy_of][readable]]
+        embeddings = empty_matrix(0, 0) if held is None else held[first[copy_of][readable]]
         pairs = zip(images.ids, images.digests, strict=True)
         return Extracted(
             images.take(readable),

@@ -21,7 +21,7 @@ SHARD_ROWS, SHARD_SECONDS = 8192, 20.0
 
 
 def feature_cache(store: str, network: Network, runtime: Runtime) -> FeatureCache:
-    key = make_key(VERSION, network.identity, runtime.arithmetic(network))
+    key = make_key(VERSION, network.identity, runtime.effective_precision(network))
     return FeatureCache(Artifact(store, f"features/{key}"))
 
 
@@ -34,7 +34,7 @@ def read_features(
     return replace(found[0], features=replace(headed[0], second=next(iter(headed[1:]), None)))
 
 
-def lacking(sets: Sequence[ImageSet], cache: FeatureCache) -> list[ImageSet]:
+def uncached_images(sets: Sequence[ImageSet], cache: FeatureCache) -> list[ImageSet]:
     """Of each set, the images whose features are not cached. A copy of one is left out."""
     missing = cache.missing([name for images in sets for name in images.digests])
     parts = []
@@ -54,7 +54,7 @@ def extract(
 ) -> int:
     """Cache the features of every image in `sets`. Returns how many had to be computed."""
     cache = feature_cache(store, network, runtime)
-    parts = lacking(sets, cache)
+    parts = uncached_images(sets, cache)
     digests = [name for images in parts for name in images.digests]
     if not digests:
         return 0

@@ -12,11 +12,11 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ood_models.batching import in_parts, thinned
+from ood_models.batching import batched_indices, evenly_spaced
 from ood_models.detectors.gaussian import Gaussians
-from ood_models.detectors.knn import bank_of, largest_products
-from ood_models.features.embeddings import Features, unit
-from ood_models.storage.spill import matrix
+from ood_models.detectors.knn import largest_products, unit_rows
+from ood_models.features.embeddings import Features, l2_normalise
+from ood_models.storage.spill import empty_matrix
 
 REFERENCES = 1024  # the sample of a class against which its distances are judged
 LEAF, TREES, LINKS = 2048, 3, 8
@@ -77,12 +77,14 @@ def strays(features: Features, tpr: float) -> np.ndarray:
 
 def _whitened(features: Features) -> Features:
     """With the few largest variances damped, so that a shift which all copies share counts less."""
-    sample = features.take(thinned(len(features), WHITENING_ROWS))
-    fitted = Gaussians.of(replace(sample, labels=0 * sample.labels), lambda c: unit(c.embeddings))
+    sample = features.take(evenly_spaced(len(features), WHITENING_ROWS))
+    fitted = Gaussians.of(
+        replace(sample, labels=0 * sample.labels), lambda c: l2_normalise(c.embeddings)
+    )
     whitening, mean = fitted.whitening(SHRINKAGE), fitted.means[0].astype(np.float32)
-    rows = matrix(*features.embeddings.shape)
-    for part in in_parts(len(features), LEAF):
-        rows[part] = (bank_of(features.take(part)) - mean) @ whitening
+    rows = empty_matrix(*features.embeddings.shape)
+    for part in batched_indices(len(features), LEAF):
+        rows[part] = (unit_rows(features.take(part)) - mean) @ whitening
     return Features(rows, features.labels)
 
 
@@ -101,9 +103,9 @@ def _distance_to_nearest(features: Features, count: int) -> np.ndarray:
     """Each row's distance to its `count`-th nearest other row, estimated from a sample."""
     # Sampled in the order of a feature's value, so that the files' order does not matter.
     order = np.argsort(np.concatenate([chunk.embeddings[:, 0] for chunk in features.chunks()]))
-    references = bank_of(features.take(order[thinned(len(order), REFERENCES)]))
+    references = unit_rows(features.take(order[evenly_spaced(len(order), REFERENCES)]))
     rank = -1 - max(1, count * len(references) // len(features))
-    cosines = (bank_of(chunk) @ references.T for chunk in features.chunks())
+    cosines = (unit_rows(chunk) @ references.T for chunk in features.chunks())
     return _distance(np.concatenate([np.partition(each, rank)[:, rank].copy() for each in cosines]))
 
 
@@ -115,7 +117,7 @@ def _nearest_pairs(features: Features, links: int) -> tuple[np.ndarray, ...]:
     random, pairs, last = np.random.default_rng(0), [], np.full(len(features), np.inf)
     for _ in range(TREES if len(features) > LEAF else 1):
         for rows in _leaves(features, np.arange(len(features)), random):
-            bank = bank_of(features.take(rows))
+            bank = unit_rows(features.take(rows))
             cosines, near = largest_products(bank, bank, links + 1)
             last[rows] = np.minimum(last[rows], _distance(cosines[:, -1]))
             pairs.append((rows.repeat(links + 1), rows[near.ravel()], _distance(cosines.ravel())))
@@ -129,8 +131,8 @@ def _leaves(
     if len(rows) <= LEAF:
         yield rows
         return
-    start, end = bank_of(features.take(random.choice(rows, 2, replace=False)))
-    along = np.concatenate([bank_of(c) @ (end - start) for c in features.take(rows).chunks()])
+    start, end = unit_rows(features.take(random.choice(rows, 2, replace=False)))
+    along = np.concatenate([unit_rows(c) @ (end - start) for c in features.take(rows).chunks()])
     for half in np.array_split(np.argsort(along), 2):
         yield from _leaves(features, np.sort(rows[half]), random)
 

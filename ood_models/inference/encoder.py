@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ood_models.batching import ahead
+from ood_models.batching import prefetch_map
 from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
 from ood_models.errors import UserError
-from ood_models.inference.folded_blocks import streamline
+from ood_models.inference.folded_blocks import optimise_for_inference
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.head import HeadLayer
 from ood_models.networks.network import Network
@@ -33,7 +33,7 @@ class Encoder:
     """
 
     def __init__(self, network: Network, runtime: Runtime, batch_size: int | None = None) -> None:
-        runtime = runtime.reading(network)
+        runtime = runtime.for_network(network)
         self.preprocessing, self.runtime = network.preprocessing, runtime
         self.on_cpu = runtime.device == "cpu"
         fewer_pixels = min((224 / self.preprocessing.size) ** 2, 16)
@@ -41,9 +41,15 @@ class Encoder:
         self.batch_size = batch_size or max(1, round(base * fewer_pixels))
         self._turn = nullcontext() if self.on_cpu else threading.Lock()
         self.perturbation = network.perturbation
-        self.model = streamline(network.build(), runtime, gradients=bool(self.perturbation))
-        lone = (each.alone for each in self.model.modules() if hasattr(each, "alone"))
-        self.alone: Any = next(lone, nullcontext)
+        self.model = optimise_for_inference(
+            network.build(), runtime, gradients=bool(self.perturbation)
+        )
+        lone = (
+            each.using_all_cores
+            for each in self.model.modules()
+            if hasattr(each, "using_all_cores")
+        )
+        self.using_all_cores: Any = next(lone, nullcontext)
         if self.perturbation and (head := network.head()):
             self.head = HeadLayer(head).to(runtime.device)
 
@@ -52,7 +58,7 @@ class Encoder:
         cores, images = torch.get_num_threads(), iter(images)
         first = list(islice(images, self.batch_size + 1))
         if len(first) <= self.batch_size:  # A lone batch has every core to itself.
-            with self.alone():
+            with self.using_all_cores():
                 embedded = self._embed_batch(first) if first else []
             yield from embedded
             return
@@ -60,7 +66,9 @@ class Encoder:
         pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
         batches = iter(lambda: list(islice(images, self.batch_size)), [])
         try:
-            yield from chain.from_iterable(ahead(pool, self._embed_batch, batches, 2 * cores))
+            yield from chain.from_iterable(
+                prefetch_map(pool, self._embed_batch, batches, 2 * cores)
+            )
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(cores)

@@ -12,18 +12,18 @@ from ood_models.inference.runtime import Runtime
 from ood_models.networks.architectures import unfuse_attention
 
 
-def streamline(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Module:
+def optimise_for_inference(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Module:
     """On a CPU the weights take the runtime's type. Other devices run under autocast."""
     model.requires_grad_(False).to(runtime.device).to(memory_format=torch.channels_last)
     if _is_plain_transformer(model):
         blocks: list[Any] = [_Block(block) for block in model.blocks]
         blocks[-1].class_token_only = model.global_pool == "token"
-        if runtime.compiles and not gradients:
+        if runtime.uses_openvino and not gradients:
             from ood_models.inference.openvino_blocks import (
                 CompiledBlocks,
             )  # Installed only on x86.
 
-            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.rounds)]
+            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.uses_int8)]
         model.blocks = nn.Sequential(*blocks)
     if runtime.device == "cpu" and runtime.precision != "float32":
         unfuse_attention(model.to(runtime.dtype))

@@ -27,7 +27,7 @@ SIGNED, AFTER_GELU = (-128 / 127, 1.0), (-37 / 218, 1.0)  # as shares of a token
 
 
 class CompiledBlocks(nn.Module):
-    """Takes the place of `streamlined`'s float32 blocks. Each calling thread gets one core."""
+    """Takes the place of `folded_blocks`'s float32 blocks. Each calling thread gets one core."""
 
     def __init__(self, blocks: Sequence[Any], precision: str, int8: bool) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class CompiledBlocks(nn.Module):
         self._idle: dict[int, list[Any]] = {}
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def using_all_cores(self) -> Iterator[None]:
         """Give this thread every core. PyTorch keeps to one, or its idle threads would spin."""
         self._alone.add(threading.get_ident())
         torch.set_num_threads(1)

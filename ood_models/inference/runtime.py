@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError, unknown_name
 from ood_models.networks.network import Network
 from ood_models.networks.weights import DINOV2_B, DINOV2_S
 
@@ -21,30 +21,30 @@ PRECISIONS = ("auto", "int8", "float32", "bfloat16", "float16")
 class Runtime:
     device: str
     precision: str
-    int8: bool = False  # whether linear layers may be, in extraction; `reading` settles it
+    int8: bool = False  # whether linear layers may be, in extraction; `for_network` settles it
 
-    def reading(self, network: Network) -> Self:
+    def for_network(self, network: Network) -> Self:
         suits = network.fingerprint in INT8_FINGERPRINTS and not network.perturbation
         large = network.preprocessing.size >= INT8_SMALLEST_SIZE
         return replace(self, int8=self.int8 and suits and large)
 
-    def arithmetic(self, network: Network) -> str:
+    def effective_precision(self, network: Network) -> str:
         """The name under which that network's features are cached and its detectors saved."""
-        return "int8" if self.reading(network).int8 else self.precision
+        return "int8" if self.for_network(network).int8 else self.precision
 
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.precision)
 
     @property
-    def rounds(self) -> bool:
+    def uses_int8(self) -> bool:
         """A cluster's nodes may differ, and int8's sums overflow on a CPU without VNNI."""
         return self.int8 and _cpu_runs_int8()
 
     @property
-    def compiles(self) -> bool:
+    def uses_openvino(self) -> bool:
         quick = (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
-        return self.rounds or (quick and has_openvino())
+        return self.uses_int8 or (quick and has_openvino())
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, self.dtype, enabled=self.precision != "float32")
@@ -98,7 +98,7 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     if not present[device]:
         raise UserError(f"PyTorch finds no {device} device here. Leave out --device.")
     if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
+        raise unknown_name("precision", precision, PRECISIONS)
     if precision not in ("auto", "int8"):
         return Runtime(device, precision)
     return Runtime(device, _fastest_precision(device), device == "cpu" and _cpu_runs_int8())

@@ -11,7 +11,7 @@ import torch
 import torchvision
 from torch import nn
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError, unknown_name
 from ood_models.settings.specs import UserCode, require_trust
 
 OWN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
@@ -67,7 +67,7 @@ def create(architecture: str, args: dict[str, Any]) -> nn.Module:
         if architecture.startswith(TORCHVISION):
             return torchvision.models.get_model(architecture.removeprefix(TORCHVISION), **args)
         if not timm.is_model(architecture):
-            raise unknown("architecture", architecture, timm.list_models())
+            raise unknown_name("architecture", architecture, timm.list_models())
         return timm.create_model(architecture, **args)
     factory = code.load()
     try:

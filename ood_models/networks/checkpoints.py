@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.networks.layouts import to_timm_layout
 
 State = dict[str, torch.Tensor]
@@ -56,7 +56,7 @@ def _only_model(tensors: State, prefixes: list[str], path: Path) -> State:
     if usual := [each for each in USUAL_PLACES if each in prefixes]:
         return _below(tensors, usual[0])
     if len(prefixes) > 1:
-        raise UserError(f"{path} holds several models ({some(prefixes)}). Save one alone.")
+        raise UserError(f"{path} holds several models ({list_names(prefixes)}). Save one alone.")
     return _below(tensors, prefixes[0])
 
 

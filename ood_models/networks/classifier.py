@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.features.embeddings import Head
 from ood_models.networks.architectures import create, load_weights
 from ood_models.networks.checkpoints import read_weights
@@ -48,7 +48,7 @@ def import_classifier(
     name, layer = _last_layer(model, arch, preprocessing)
     if layer.out_features != len(classes):
         raise UserError(
-            f"{arch} has {layer.out_features} outputs, and the classes are: {some(classes)}. "
+            f"{arch} has {layer.out_features} outputs, and the classes are: {list_names(classes)}. "
             "List one for each output with --class-order."
         )
     bias = torch.zeros(len(classes)) if layer.bias is None else layer.bias

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ood_models.errors import unknown
+from ood_models.errors import unknown_name
 
 State = dict[str, torch.Tensor]
 
@@ -66,7 +66,7 @@ def transformers_architecture(config: Mapping[str, Any]) -> tuple[str, dict[str,
     """The timm model and its arguments, for the `config.json` of the transformers library."""
     kind = config["model_type"]
     if kind not in TRANSFORMERS_MODELS:
-        raise unknown("model_type in config.json:", kind, TRANSFORMERS_MODELS)
+        raise unknown_name("model_type in config.json:", kind, TRANSFORMERS_MODELS)
     args = {
         "patch_size": config["patch_size"],
         "embed_dim": config["hidden_size"],

@@ -107,7 +107,7 @@ class Network:
         artifact.write({**files, ABOUT: json_bytes(about), **(more or {})})
         return self.load(artifact, trust_code=True)
 
-    def portable(self, store: str) -> Self:
+    def copied_to(self, store: str) -> Self:
         """The same network with its weights in `store`, where other machines can read them."""
         if isinstance(self.weights, Artifact) and self.weights.store == store:
             return self

@@ -10,7 +10,7 @@ import timm
 import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
 
-from ood_models.errors import UntrustedCode, UserError, unknown
+from ood_models.errors import UntrustedCode, UserError, unknown_name
 from ood_models.networks.architectures import OWN, check_stored, create, own_architecture
 from ood_models.networks.layouts import transformers_architecture
 from ood_models.networks.network import ABOUT, Network
@@ -94,7 +94,7 @@ def _hub_folder(backbone: str, progress: Progress) -> Path:
     repo = backbone.removeprefix("hf-hub:")
     is_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.startswith("timm/")
     if not is_repo:
-        raise unknown("backbone or path", repo.removeprefix("timm/"), timm.list_pretrained())
+        raise unknown_name("backbone or path", repo.removeprefix("timm/"), timm.list_pretrained())
     if repo == backbone and not cached_hub_file(repo, CONFIG):
         raise UserError(
             f"Unknown backbone or path {backbone!r}. If it is on Hugging Face, pass hf-hub:{repo}."
@@ -116,7 +116,7 @@ def describe(arch: str, image_size: int | None = None, crop: bool = False) -> Ne
         architecture = arch
         preprocessing, args = _input(arch, _config(arch), {}, image_size, crop)
     else:
-        raise unknown("architecture", arch, [*OWN, *timm.list_models()])
+        raise unknown_name("architecture", arch, [*OWN, *timm.list_models()])
     return Network(arch, architecture, "", "", preprocessing, args)
 
 
@@ -161,7 +161,7 @@ def _config(name: str) -> dict[str, Any]:
         config = get_pretrained_cfg(name)
     except RuntimeError:
         siblings = timm.list_pretrained(split_model_name_tag(name)[0] + ".*")
-        raise unknown("backbone", name, siblings) from None
+        raise unknown_name("backbone", name, siblings) from None
     return (config or timm.models.PretrainedCfg()).to_dict()
 
 
@@ -181,7 +181,7 @@ def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
             "timm nor transformers. Pass --backbone TIMM_NAME --checkpoint FILE."
         ) from None
     if not timm.is_model(architecture):
-        raise unknown(f"architecture in {file}:", architecture, timm.list_models())
+        raise unknown_name(f"architecture in {file}:", architecture, timm.list_models())
     check_stored(architecture, args := saved.get("model_args", {}), trust_code=False)
     head = {"num_classes": saved.get("num_classes")} if "num_classes" in saved else {}
     config = _config(architecture) | {"num_classes": 0} | saved.get("pretrained_cfg", {}) | head

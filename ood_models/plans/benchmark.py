@@ -10,7 +10,7 @@ from ood_models.data.sources.known_datasets import known_dataset
 from ood_models.data.sources.verdicts import part_normal
 from ood_models.data.split import hold_out, make_split
 from ood_models.detectors import check_needs, make_detector
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
 from ood_models.plans.choices import (
@@ -69,7 +69,7 @@ def plan_benchmark(
     notes: list[str] = []
     if strangers := set(chosen_classes((), data.test)) - set(chosen_classes((), data.train)):
         raise UserError(
-            f"These test classes have no training images: {some(sorted(strangers))}. "
+            f"These test classes have no training images: {list_names(sorted(strangers))}. "
             "Classes match by name. Rename them, or move them out and pass them as --ood."
         )
     own = bool(settings.arch and settings.checkpoint)
@@ -109,7 +109,7 @@ def plan_benchmark(
         listed = open_images(each, TEST).first_per_class(settings.test_per_class)
         ood[name], normal = part_normal(listed, classes, each.path.is_relative_to(source.path))
         if len(normal):
-            shared = some(chosen_classes((), normal))
+            shared = list_names(chosen_classes((), normal))
             if not len(ood[name]):
                 raise UserError(f"The OOD set {name} holds only ID classes: {shared}.")
             notes.append(f"{len(normal):,} images of {name} are left out as ID classes: {shared}.")
@@ -125,7 +125,9 @@ def plan_benchmark(
         pool = pool.first_per_class(settings.train_per_class)
         taught = set(pool.classes) - set(classes) if labelled else set()
         if leaked := [name for name, images in ood.items() if taught & set(images.classes)]:
-            notes.append(f"Label leak: the intermediate stage learns classes of {some(leaked)}.")
+            notes.append(
+                f"Label leak: the intermediate stage learns classes of {list_names(leaked)}."
+            )
 
     seeds = {}
     for seed, network in zip(settings.seed, starts, strict=True):
@@ -155,7 +157,8 @@ def _stages(settings: BenchmarkSettings, own: bool) -> list[str]:
     specs = {recipe_name(spec): spec for spec in settings.stages}
     if len(specs) < len(settings.stages) or not set(specs) <= set(STAGES):
         raise UserError(
-            f"--stages takes each of {some(STAGES)} at most once. Training on the ID data follows "
+            f"--stages takes each of {list_names(STAGES)} at most once. Training on the ID "
+            "data follows "
             "them unless you pass --no-finetune."
         )
     if specs and own:
@@ -174,7 +177,7 @@ def _arms(
     arms = [arm for name in settings.method for arm in METHODS[name].arms]
     if own or not settings.finetune:
         if len(arms) > 1 or len(arms[0].recipes) > 1:
-            raise UserError(f"--method {some(settings.method)} trains networks of its own.")
+            raise UserError(f"--method {list_names(settings.method)} trains networks of its own.")
         usual = METHODS["dml"].arms[0].detectors if own else arms[0].detectors
         name = "checkpoint" if own else stages[-1].name if stages else "frozen"
         arms = [Arm(name, (), usual)]

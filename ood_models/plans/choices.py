@@ -10,7 +10,7 @@ from ood_models.data.decoding.pixel_range import learn_range
 from ood_models.data.imageset import ImageSet
 from ood_models.data.lookalikes import lookalikes
 from ood_models.data.sources.known_datasets import from_imagenet
-from ood_models.errors import UserError, some, unknown
+from ood_models.errors import UserError, list_names, unknown_name
 from ood_models.evaluation.calibration import Calibration, images_needed
 from ood_models.networks.classifier import import_classifier
 from ood_models.networks.network import Network
@@ -32,7 +32,7 @@ def chosen_classes(names: Sequence[str], images: ImageSet) -> tuple[str, ...]:
     names = [part for name in names for part in ([name] if name in known else name.split(","))]
     for name in names:
         if name not in known:
-            raise unknown("class", name, known)
+            raise unknown_name("class", name, known)
     return tuple(name for name in known if name in names)
 
 
@@ -65,7 +65,7 @@ def label_leak(network: Network, sets: Mapping[str, ImageSet]) -> list[str]:
     names = [n for n, s in sets.items() if n == "tiny-imagenet" or from_imagenet(s.classes)]
     note = (
         "Label leak: this backbone was trained with ImageNet's labels, which include the classes "
-        f"of {some(names)}. The result overstates what it can do on unseen ones."
+        f"of {list_names(names)}. The result overstates what it can do on unseen ones."
     )
     return [note] if names else []
 
@@ -127,7 +127,7 @@ def own_classifier(
     missing = [flag(name) for name in needed if not getattr(settings, name)]
     if missing or not settings.checkpoint or not settings.shape:
         raise UserError(
-            f"Say how your classifier was trained: {some(missing or ['--checkpoint'])}. For "
+            f"Say how your classifier was trained: {list_names(missing or ['--checkpoint'])}. For "
             "example: --image-size 32 --mean 0.49 0.48 0.45 --std 0.25 0.24 0.26 "
             "--class-order sorted"
         )
@@ -147,7 +147,7 @@ def own_classifier(
         unicodedata.normalize("NFC", name) for name in settings.class_order
     ]
     if absent := [name for name in classes if name not in order]:
-        raise UserError(f"--class-order lacks these classes of the data: {some(absent)}.")
+        raise UserError(f"--class-order lacks these classes of the data: {list_names(absent)}.")
     height, width = settings.shape
     steps = Preprocessing(
         height,

@@ -64,7 +64,7 @@ def plan_fit(
         make_split(train.groups, train.labels, seed, tpr)
     if network:
         steps = with_pixel_range(network.preprocessing, train)
-        network = replace(network.portable(store), preprocessing=steps)
+        network = replace(network.copied_to(store), preprocessing=steps)
     elif settings.arch:
         labelled = train.classes if len(train.classes) > 1 else ()
         network = own_classifier(settings, settings.arch, train, labelled, store)

@@ -7,7 +7,7 @@ from ood_models.data.datasets import Dataset, Source, open_dataset
 from ood_models.data.imageset import ImageSet
 from ood_models.data.split import fewest_images, hold_out
 from ood_models.detectors import check_needs
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
 from ood_models.plans.choices import chosen_classes, label_leak, notes_on, starting_network
@@ -80,13 +80,15 @@ def _check_sizes(
         )
         raise UserError(
             f"A class needs {needed} distinct training images to {cause}. "
-            f"Too small: {some(small)}. Add images, relax that setting, or pick other classes "
+            f"Too small: {list_names(small)}. Add images, relax that setting, or pick other "
+            "classes "
             "with --classes."
         )
     if absent := [name for name in classes if not tested.get(name)]:
         raise UserError(
-            f"No test images for: {some(absent)}. Classes match by name, and the test data has: "
-            f"{some(name for name in tested if tested[name])}. Rename them or use --classes."
+            f"No test images for: {list_names(absent)}. Classes match by name, and the test "
+            "data has: "
+            f"{list_names(name for name in tested if tested[name])}. Rename them or use --classes."
         )
     if sum(count > 0 for count in tested.values()) < 2:
         raise UserError("The test data has one class, so nothing is OOD. Add another class to it.")

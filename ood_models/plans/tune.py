@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.data.datasets import TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import noise_like
@@ -75,8 +75,10 @@ def plan_tune(
     if "noise" in needs.needs or needs.perturbation:
         raise UserError(f"{detector} needs more than a trial's features. Pick another --detector.")
     trials = _trials(settings, plan.stages[-1].recipe)
-    fit = plan.train.take(thinned(len(plan.train), MOST_TO_FIT))
-    return TunePlan(plan, trials, detector, against, fit, ood.take(thinned(len(ood), MOST_OOD)))
+    fit = plan.train.take(evenly_spaced(len(plan.train), MOST_TO_FIT))
+    return TunePlan(
+        plan, trials, detector, against, fit, ood.take(evenly_spaced(len(ood), MOST_OOD))
+    )
 
 
 def _trials(settings: TuneSettings, usual: Recipe) -> list[dict[str, float]]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ood_models.evaluation.fitting import ID
-from ood_models.evaluation.measured import Measured, over_seeds
+from ood_models.evaluation.measured import Measurement, over_seeds
 from ood_models.plans.benchmark import MEANS
 from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
@@ -52,7 +52,7 @@ def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
             for ood in distance:
                 rows.append(named | {"ood": ood} | over_seeds([run[ood] for run in runs]))
             for kind, names in groups.items():
-                each_seed = [Measured.mean([run[name] for name in names]) for run in runs]
+                each_seed = [Measurement.mean([run[name] for name in names]) for run in runs]
                 means.append(named | {"ood": kind} | over_seeds(each_seed))
     networks = {arm: _network(seeds) for arm, seeds in arms.items()}
     first = next(row for row in means if row["ood"] == "mean")

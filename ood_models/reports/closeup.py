@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.evaluation.fitting import ID
-from ood_models.features.embeddings import Extracted, unit
+from ood_models.features.embeddings import Extracted, l2_normalise
 from ood_models.reports import figures
 from ood_models.reports.page import Strip, pictures, thumbnails
 from ood_models.reports.records import Scored
@@ -70,15 +70,15 @@ def draw(scored: Scored) -> dict[str, bytes]:
         examples[name] = list(zip(scores, shown, strict=True))
     threshold = scored.artifact.read_json("metrics.json")["threshold"]
     train = scored.fitting.normal_set().features.embeddings
-    points = {"ID train": train[thinned(len(train), POINTS)]}
+    points = {"ID train": train[evenly_spaced(len(train), POINTS)]}
     for name, group in found.items():
-        rows = group.rows[thinned(len(group.rows), POINTS)]
+        rows = group.rows[evenly_spaced(len(group.rows), POINTS)]
         points[name] = group.source.features.embeddings[rows]
     return {
         "scores.png": figures.distributions(
             {n: g.scores for n, g in found.items()}, threshold, examples
         ),
-        "features.png": figures.tsne({name: unit(rows) for name, rows in points.items()}),
+        "features.png": figures.tsne({name: l2_normalise(rows) for name, rows in points.items()}),
     }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ood_models.errors import UserError
-from ood_models.evaluation.measured import Measured
+from ood_models.evaluation.measured import Measurement
 from ood_models.evaluation.metrics import interval
 from ood_models.reports.records import ClassScores, Summary
 from ood_models.reports.tables import Table, percent
@@ -19,12 +19,12 @@ SAME_IMAGES = ("test_fingerprint", "ood_fingerprints")
 
 def replicates(results: Sequence[ClassScores]) -> bytes:
     """For each detector of each network, the bootstrap replicates of its mean AUROC."""
-    parts: dict[tuple[str, str], list[Measured]] = {}
+    parts: dict[tuple[str, str], list[Measurement]] = {}
     for result in results:
         for detector, scored in result.by_detector.items():
             network = result.name if scored.fitting.normal is None else ""
             parts.setdefault((network, detector), []).extend(scored.measured().values())
-    means = {names: Measured.mean(each) for names, each in parts.items()}
+    means = {names: Measurement.mean(each) for names, each in parts.items()}
     rows = [
         {
             "network": network,

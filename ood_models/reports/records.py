@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ood_models.evaluation.fitting import FeatureSet, Fitting, read_measured
-from ood_models.evaluation.measured import Measured
+from ood_models.evaluation.fitting import FeatureSet, Fitting, read_measurements
+from ood_models.evaluation.measured import Measurement
 from ood_models.storage.artifact import Artifact
 
 Summary = dict[str, Any]
@@ -29,8 +29,8 @@ class Scored:
     def artifact(self) -> Artifact:
         return self.fitting.scores(self.tests)
 
-    def measured(self) -> dict[str, Measured]:
-        return read_measured(self.artifact)
+    def measured(self) -> dict[str, Measurement]:
+        return read_measurements(self.artifact)
 
     def table(self) -> pa.Table:
         return self.artifact.read_table("scores.parquet")
@@ -75,7 +75,9 @@ class ArmScores(ClassScores):
 R = TypeVar("R", bound=ClassScores)
 
 
-def sort_out(outcomes: Sequence[tuple[str, R | BaseException]]) -> tuple[list[R], dict[str, str]]:
+def split_failures(
+    outcomes: Sequence[tuple[str, R | BaseException]],
+) -> tuple[list[R], dict[str, str]]:
     """From each named run's result or error: the results to report, and why the rest failed.
 
     What failed under one seed is left out under all, so that every mean has the same seeds.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from ood_models.detectors import make_detector
-from ood_models.evaluation.measured import Measured, over_seeds
+from ood_models.evaluation.measured import Measurement, over_seeds
 from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
 from ood_models.reports.published import beside_sweep
@@ -18,7 +18,7 @@ BRIEF = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
 def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
     detectors = []
     for detector in dict.fromkeys(name for result in results for name in result.by_detector):
-        classes: dict[str, list[Measured]] = {}
+        classes: dict[str, list[Measurement]] = {}
         for result in results:
             if scored := result.by_detector.get(detector):
                 classes.setdefault(result.name, []).append(scored.measured()[result.name])
@@ -37,14 +37,14 @@ def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
     }
 
 
-def _summarise_detector(detector: str, classes: Mapping[str, Sequence[Measured]]) -> Summary:
+def _summarise_detector(detector: str, classes: Mapping[str, Sequence[Measurement]]) -> Summary:
     """`classes` holds each class's measurements, one for each seed."""
-    each_seed = [Measured.mean(runs) for runs in zip(*classes.values(), strict=True)]
+    each_seed = [Measurement.mean(runs) for runs in zip(*classes.values(), strict=True)]
     return {
         "detector": detector,
         "mean": over_seeds(each_seed),
         "classes": [
-            {"name": name, **over_seeds(runs), "auroc_against": Measured.mean(runs).against}
+            {"name": name, **over_seeds(runs), "auroc_against": Measurement.mean(runs).against}
             for name, runs in classes.items()
         ],
     }

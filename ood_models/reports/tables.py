@@ -113,10 +113,10 @@ def _plain(text: str) -> str:
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
     """CSV that a spreadsheet opens in any script, and in which no text runs as a formula."""
     out = io.StringIO()
-    csv.writer(out).writerows([inert(cell) for cell in row] for row in rows)
+    csv.writer(out).writerows([escape_formula(cell) for cell in row] for row in rows)
     return out.getvalue().encode("utf-8-sig")
 
 
-def inert(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     runs = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
     return f"'{cell}" if runs else cell

@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ood_models.batching import in_parts
+from ood_models.batching import batched_indices
 from ood_models.data.datasets import read_path
 from ood_models.data.imageset import ImageSet
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.progress import Progress, silent
-from ood_models.reports.tables import FORMULA_STARTS, inert
-from ood_models.serving.saved_detector import Bundle, Row
+from ood_models.reports.tables import FORMULA_STARTS, escape_formula
+from ood_models.serving.saved_detector import Row, SavedDetector
 from ood_models.settings import ScoreSettings
 from ood_models.storage.artifact import Artifact, json_bytes, make_key
 from ood_models.storage.destination import staging, writing_to
@@ -48,14 +48,14 @@ class Chunk:
 
 def score_files(settings: ScoreSettings, store: str, progress: Progress = silent) -> dict[str, Any]:
     """Write `settings.out`, and sum it up. `store` caches the features that a gallery needs."""
-    bundle = Bundle.load(settings.detector, settings.trust_code)
+    bundle = SavedDetector.load(settings.detector, settings.trust_code)
     precision = settings.precision or bundle.precision
     bundle = replace(
         bundle, tpr=settings.tpr or bundle.tpr, device=settings.device, precision=precision
     )
     threshold, out = bundle.calibration.threshold(bundle.tpr), _destination(settings.out)
     if absent := [path for path in settings.paths if not os.path.lexists(Path(path).expanduser())]:
-        raise UserError(f"There is no file or folder at: {some(absent)}.")
+        raise UserError(f"There is no file or folder at: {list_names(absent)}.")
     sets = [read_path(Path(path)) for path in settings.paths]
     if settings.gallery:
         from ood_models.serving.gallery import Gallery
@@ -68,7 +68,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
         chunks = [
             Chunk(images, rows, Artifact.at(work) / make_key(key, _state(images.take(rows))))
             for images in sets
-            for rows in in_parts(len(images), CHUNK)
+            for rows in batched_indices(len(images), CHUNK)
         ]
         todo = [chunk for chunk in chunks if not chunk.place.exists()]
         with writing_to(out):
@@ -114,7 +114,7 @@ def _state(images: ImageSet) -> list[Any]:
     return state
 
 
-def _score(bundle: Bundle, todo: list[Chunk], schema: pa.Schema, progress: Progress) -> None:
+def _score(bundle: SavedDetector, todo: list[Chunk], schema: pa.Schema, progress: Progress) -> None:
     wanted: dict[ImageSet, list[int]] = {}
     for chunk in todo:
         wanted.setdefault(chunk.images, []).extend(chunk.rows.tolist())
@@ -145,7 +145,7 @@ def _assemble(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, o
             for path, *rest in (row.values() for rows in parts for row in rows):
                 # A spreadsheet would run =x.png as a formula; ./=x.png is the same file.
                 formula = path.lstrip().startswith(FORMULA_STARTS)
-                writer.writerow([f"./{path}" if formula else path, *map(inert, rest)])
+                writer.writerow([f"./{path}" if formula else path, *map(escape_formula, rest)])
     unfinished.replace(out)
 
 

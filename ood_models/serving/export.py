@@ -1,17 +1,17 @@
-"""From a detector that a run fitted to a Bundle."""
+"""From a detector that a run fitted to a SavedDetector."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
-from ood_models.errors import UserError, some, unknown
+from ood_models.errors import UserError, list_names, unknown_name
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.fitting import Fitting
 from ood_models.networks.network import Network
-from ood_models.serving.saved_detector import Bundle
+from ood_models.serving.saved_detector import SavedDetector
 from ood_models.settings.specs import UserCode, absolute, code_version, require_trust
 from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
 
@@ -29,7 +29,7 @@ def record(fitting: Fitting) -> dict[str, Any]:
         "tpr": fitting.tpr,
         "normal": fitting.normal,
         "networks": features.networks,
-        "precision": features.arithmetic,
+        "precision": features.effective_precision,
         "images": features.images.key,
         "state": fitting.artifact("detectors").key,
         "calibration": fitting.artifact("calibrations").key,
@@ -37,9 +37,9 @@ def record(fitting: Fitting) -> dict[str, Any]:
     return json.loads(json_bytes(found))
 
 
-def bundle_of(
+def from_record(
     fitted: Mapping[str, Any], store: str, trust_code: bool, named: bool = False
-) -> Bundle:
+) -> SavedDetector:
     """From a `record`. A detector's file that the user has `named` needs no further trust."""
     spec = fitted["detector"]
     networks = tuple(Network.of(each, store, trust_code) for each in fitted["networks"])
@@ -50,8 +50,8 @@ def bundle_of(
     images = ImageSet.load(Artifact(store, fitted["images"]))
     if fitted["normal"] is not None:
         images = images.only([fitted["normal"]])
-    rows = thinned(0 if images.store else len(images), MOST_NORMAL)
-    return Bundle(
+    rows = evenly_spaced(0 if images.store else len(images), MOST_NORMAL)
+    return SavedDetector(
         spec,
         detector,
         Calibration.load(Artifact(store, fitted["calibration"])),
@@ -68,13 +68,13 @@ def export(
     detector: str | None,
     seed: int | None,
     trust_code: bool = False,
-) -> Bundle:
+) -> SavedDetector:
     """`name` is a sweep's class or a benchmark's network. What is not given is the run's first."""
     try:
         listed: Sequence[dict[str, Any]] = run.read_json(FITTED)
         if name is None and len({each["normal"] for each in listed}) > 1:
             names = dict.fromkeys(each["name"] for each in listed)
-            raise UserError(f"Pick the normal class with --class: {some(names)}.")
+            raise UserError(f"Pick the normal class with --class: {list_names(names)}.")
         for key, wanted in {
             "name": name,
             "detector": detector and absolute(detector),
@@ -82,8 +82,8 @@ def export(
         }.items():
             known = dict.fromkeys(each[key] for each in listed)
             if wanted is not None and wanted not in known:
-                raise unknown(key, str(wanted), map(str, known))
+                raise unknown_name(key, str(wanted), map(str, known))
             listed = [each for each in listed if wanted in (None, each[key])]
-        return bundle_of(listed[0], run.store, trust_code, named=detector is not None)
+        return from_record(listed[0], run.store, trust_code, named=detector is not None)
     except MissingArtifact as error:
         raise UserError(f"Cannot export from that run: {error}.") from error

@@ -8,13 +8,13 @@ import numpy as np
 
 from ood_models.data.datasets import TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
-from ood_models.detectors.knn import bank_of, nearest
+from ood_models.detectors.knn import nearest, unit_rows
 from ood_models.errors import UserError
 from ood_models.features.extraction import extract, feature_cache, read_features
 from ood_models.inference.runtime import choose_runtime
 from ood_models.progress import Progress
 from ood_models.reports.page import GENERATOR, Strip, pictures, render_page
-from ood_models.serving.saved_detector import Bundle
+from ood_models.serving.saved_detector import SavedDetector
 from ood_models.storage.artifact import make_key
 
 NEIGHBOURS = 4
@@ -22,12 +22,12 @@ NEIGHBOURS = 4
 
 @dataclass(frozen=True)
 class Gallery:
-    bundle: Bundle
+    bundle: SavedDetector
     file: Path
     normal: ImageSet
 
     @classmethod
-    def of(cls, bundle: Bundle, file: str, normal: str | None) -> Self:
+    def of(cls, bundle: SavedDetector, file: str, normal: str | None) -> Self:
         """A saved detector holds no training images, only where they were."""
         page = Path(file).expanduser().absolute()
         if page.exists() and not (page.is_file() and GENERATOR in page.read_bytes()):
@@ -64,7 +64,7 @@ class Gallery:
         extract([image for _, image in unusual], networks[0], runtime, own, progress)
         normal = read_features(self.normal, networks, runtime, store)
         pixel_range = networks[0].preprocessing.pixel_range
-        bank, strips = bank_of(normal.features), []
+        bank, strips = unit_rows(normal.features), []
         for row, image in unusual:
             query = read_features(image, networks, runtime, own).features.embeddings
             near = nearest(query, bank, min(NEIGHBOURS, len(bank)))[1][0]

@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from ood_models.data.imageset import Encoded
 from ood_models.detectors import Detector, make_detector
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.diagnostics import predicted
 from ood_models.features import extraction
@@ -38,7 +38,7 @@ Place = tuple[str, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle:
+class SavedDetector:
     spec: str
     detector: Detector
     calibration: Calibration
@@ -164,7 +164,7 @@ def check_destination(folder: str | Path, overwrite: bool) -> Path:
         raise UserError(f"{folder} is a file, or inside one. Name a new folder.")
     held = [path.name for path in folder.glob("*") if path.name != ".DS_Store"]
     if others := [name for name in held if name not in PARTS or ABOUT not in held]:
-        raise UserError(f"{folder} holds other files ({some(others, 3)}). Name a new folder.")
+        raise UserError(f"{folder} holds other files ({list_names(others, 3)}). Name a new folder.")
     if held and not overwrite:
         raise UserError(f"{folder} already holds a detector. Pass --overwrite to replace it.")
     return folder

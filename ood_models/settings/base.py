@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from os import PathLike
 from typing import Any, ClassVar, Literal, Self, get_origin
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError, unknown_name
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 PAPER_BACKBONE = "beit_large_patch16_224.in22k_ft_in22k"
@@ -57,7 +57,7 @@ class Options:
         values = {**cls.defaults(given), **given}
         for name, value in values.items():
             if name not in types:
-                raise unknown("setting", name, types)
+                raise unknown_name("setting", name, types)
             if get_origin(types[name]) is tuple:
                 values[name] = tuple(value) if isinstance(value, list | tuple) else (value,)
             elif isinstance(value, PathLike):
@@ -97,7 +97,7 @@ class Settings(Options):
 
     def __post_init__(self) -> None:
         if self.preset not in self.PRESETS:
-            raise unknown("preset", self.preset, self.PRESETS)
+            raise unknown_name("preset", self.preset, self.PRESETS)
         check_tpr(self.tpr)
         if not self.seed or min(self.seed) < 0:
             raise UserError("--seed takes whole numbers from 0 up.")

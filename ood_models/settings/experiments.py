@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError, unknown_name
 from ood_models.settings.base import (
     COMMON_PRESETS,
     PAPER_BACKBONE,
@@ -185,7 +185,7 @@ class BenchmarkSettings(StartSettings, ClassifierSettings):
         super().__post_init__()
         for name in self.method or ("",):
             if name not in METHODS:
-                raise unknown("method", name, METHODS)
+                raise unknown_name("method", name, METHODS)
 
     @classmethod
     def _is_dml(cls, chosen: Mapping[str, Any]) -> bool:

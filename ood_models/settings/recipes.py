@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from ood_models.errors import UserError, unknown
+from ood_models.errors import UserError, unknown_name
 from ood_models.settings.specs import read_options
 
 Augmentation = Literal["none", "shift", "resized-crop"]
@@ -135,7 +135,7 @@ class Situation:
 def recipe_name(spec: str) -> str:
     name = spec.partition(":")[0]
     if name not in RECIPES:
-        raise unknown("recipe", name, RECIPES)
+        raise unknown_name("recipe", name, RECIPES)
     return name
 
 
@@ -146,7 +146,7 @@ def make_recipe(
     name, situation = recipe_name(spec), situation or Situation()
     schedule = schedule or situation.schedule(name)
     if schedule not in SCHEDULES:
-        raise unknown("schedule", schedule, SCHEDULES)
+        raise unknown_name("schedule", schedule, SCHEDULES)
     values = RECIPES[name][1] | SCHEDULES[schedule]
     if situation.preset == "paper":
         values["vocabulary"] = 8192

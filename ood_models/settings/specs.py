@@ -9,7 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
-from ood_models.errors import UntrustedCode, UserError, unknown
+from ood_models.errors import UntrustedCode, UserError, unknown_name
 
 _importing = threading.RLock()
 
@@ -25,14 +25,14 @@ def read_options(spec: str, listed: str, kind: type) -> dict[str, Any]:
             raise UserError(f"Cannot read the options in {spec!r}. Write them like knn:k=20.")
         option = option.replace("-", "_")
         if option not in types:
-            raise unknown(f"option in {spec!r}:", option, types)
+            raise unknown_name(f"option in {spec!r}:", option, types)
         try:
             value = json.loads(written)
         except ValueError:
             value = written
         if get_origin(types[option]) is Literal:
             if value not in get_args(types[option]):
-                raise unknown(f"{option} in {spec!r}:", written, get_args(types[option]))
+                raise unknown_name(f"{option} in {spec!r}:", written, get_args(types[option]))
         elif type(value) is int and isinstance(0.0, types[option]):
             value = float(value)
         elif not isinstance(value, types[option]):

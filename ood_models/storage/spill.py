@@ -9,7 +9,7 @@ import numpy as np
 LARGEST_IN_MEMORY = 512 << 20
 
 
-def matrix(rows: int, width: int) -> Any:
+def empty_matrix(rows: int, width: int) -> Any:
     """An unfilled array, or a stand-in whose small selections are arrays."""
     if 4 * rows * width <= LARGEST_IN_MEMORY:
         return np.empty((rows, width), np.float32)

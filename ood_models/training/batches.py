@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ood_models.batching import ahead, in_parts
+from ood_models.batching import batched_indices, prefetch_map
 from ood_models.data.imageset import ImageSet
 from ood_models.networks.preprocessing import Preprocessing
 
@@ -56,7 +56,7 @@ class Batches:
         self.unreadable: dict[str, str] = {}
         self._resident: Batch | None = None
         if 3 * self.side**2 * len(images) <= RESIDENT_BYTES:
-            parts = self.of(in_parts(len(images), DECODED_AT_ONCE))
+            parts = self.of(batched_indices(len(images), DECODED_AT_ONCE))
             self._resident = Batch(*map(torch.cat, zip(*parts, strict=True)))
 
     def of(self, wanted: Iterable[np.ndarray]) -> Iterator[Batch]:
@@ -68,7 +68,7 @@ class Batches:
             return
         threads = torch.get_num_threads()
         with ThreadPoolExecutor(threads) as pool:
-            for batch in ahead(pool, self._read, wanted, threads):
+            for batch in prefetch_map(pool, self._read, wanted, threads):
                 yield Batch(*(each.to(self.device, non_blocking=True) for each in batch))
 
     def _read(self, rows: np.ndarray) -> Batch:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from ood_models.batching import in_parts
+from ood_models.batching import batched_indices
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
 from ood_models.storage.artifact import json_bytes
@@ -83,7 +83,7 @@ def _evaluate(learner: Learner, held_out: Batches, rank: int, done: float) -> di
     job, model = learner.job, learner.objective.eval()
     _seed(job.seed, rank, 0)  # The same masks every epoch.
     size = max(job.recipe.batch_size // job.recipe.accumulate, job.workers)
-    parts = in_parts(len(held_out.images), size)
+    parts = batched_indices(len(held_out.images), size)
     shares = [share for rows in parts if len(share := rows[rank :: job.workers])]
     with torch.no_grad():
         passes = [learner.sums(model, b, "none", done) for b in held_out.of(shares or parts[:1])]

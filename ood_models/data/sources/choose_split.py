@@ -20,7 +20,7 @@ from ood_models.data.sources.lists import LISTS, is_image_list, list_table
 from ood_models.data.sources.masks import mentions_masks
 from ood_models.data.sources.names import SPLITS, text
 from ood_models.data.sources.parquet import has_images, is_parquet, list_parquet
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 
 def list_split(
@@ -86,7 +86,7 @@ def _whole(listing: Listing, split: str) -> Listing:
     if len(marked := listing.marked) > 1:
         raise UserError(
             f"{listing.origin} has no {split} data: its images are marked "
-            f"{some(mark or 'blank' for mark in marked)}. Mark each as train, val or test."
+            f"{list_names(mark or 'blank' for mark in marked)}. Mark each as train, val or test."
         )
     if marked and marked[0] in SPLITS:
         return listing.noted(f"All of {listing.origin.name} is marked {marked[0]}, and is read.")
@@ -109,7 +109,7 @@ def _unsplit(path: Path) -> Place:
                 listing = list_parquet(path, [file]) if is_parquet(file) else list_table(file)
                 dividing += [file] if listing.splits is not None else []
     if len(dividing) > 1:
-        names = some(file.name for file in dividing)
+        names = list_names(file.name for file in dividing)
         raise UserError(f"Several tables divide {path} into splits: {names}. Name one of them.")
     if dividing:
         return _unsplit(dividing[0])

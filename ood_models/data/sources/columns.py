@@ -10,7 +10,7 @@ import numpy as np
 from ood_models.data.sources.image_column import column_named
 from ood_models.data.sources.listing import Listing, numbered
 from ood_models.data.sources.names import ANOMALOUS, NORMAL, plain, split_mark
-from ood_models.errors import some
+from ood_models.errors import list_names
 
 # Plain names, in order of preference.
 LABEL = (
@@ -48,7 +48,7 @@ def with_columns(listing: Listing, table: Table, unread: Iterable[str] = ()) -> 
 
     if unused := [*(column for column in table if column not in used), *unread]:
         return listing.noted(
-            f"These columns of {listing.origin.name} are not used: {some(unused, 100)}. "
+            f"These columns of {listing.origin.name} are not used: {list_names(unused, 100)}. "
             "Those named label, group and split would be."
         )
     return listing
@@ -68,7 +68,9 @@ def _splits(
     if found:
         first, *rest = found.values()
         agree = all((first == other).all() for other in rest)
-        doubt = f"{path} marks different splits in {some(found)}. Name the right column split."
+        doubt = (
+            f"{path} marks different splits in {list_names(found)}. Name the right column split."
+        )
         return list(found), first, "" if agree else doubt
 
     marks = {

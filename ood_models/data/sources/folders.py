@@ -13,7 +13,7 @@ from ood_models.data.imageset import WHOLE_FILE, ImageSet
 from ood_models.data.sources.listing import UNLABELLED, Listing
 from ood_models.data.sources.masks import find_masks
 from ood_models.data.sources.names import class_name, split_mark, text
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 
 def entries(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
@@ -107,7 +107,7 @@ def find_images(
 
 def passed_over(root: Path, paths: Sequence[Path], what: str) -> list[str]:
     """A note that counts the files or folders that are not read, if there are any."""
-    names = some((text(path.relative_to(root).as_posix()) for path in paths), 3)
+    names = list_names((text(path.relative_to(root).as_posix()) for path in paths), 3)
     kind = "folder" if paths and all(path.is_dir() for path in paths) else "file"
     count = f"{len(paths):,} {kind}{'s' * (len(paths) > 1)}"
     return [f"Passed over {count} in {text(root)} ({what}): {names}."] if paths else []

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from ood_models.data.sources.names import IMAGES, MASKS, plain, words
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 # Plain names, in order of preference.
 PATH = (
@@ -43,7 +43,7 @@ def image_column(schema: pa.Schema, file: str | Path) -> str | None:
         return paths
     if len(found := found or held) > 1:
         raise UserError(
-            f"{file} has several columns of images: {some(found)}. "
+            f"{file} has several columns of images: {list_names(found)}. "
             "Give the name image to the one to read, and to no other."
         )
     return found[0] if found else None

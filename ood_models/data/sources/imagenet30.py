@@ -10,7 +10,7 @@ from ood_models.data.sources.catalog import IMAGENET30
 from ood_models.data.sources.listing import numbered
 from ood_models.data.sources.names import plain
 from ood_models.data.sources.parquet import original_names
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 # Each class's number among ImageNet-1k's sorted WordNet ids, in the order of IMAGENET30.
 NUMBERS = (
@@ -41,7 +41,8 @@ def cut_imagenet30(images: ImageSet) -> ImageSet:
     labels, classes = numbered(cells, list(IMAGENET30))
     if not any(cells):
         raise UserError(
-            f"ImageNet-30's classes are not among these: {some(images.classes, 5)}. Label the "
+            f"ImageNet-30's classes are not among these: {list_names(images.classes, 5)}. "
+            "Label the "
             "images with ImageNet-1k's WordNet ids, its names, or its numbers from 0 to 999."
         )
     return replace(images, labels=labels, classes=classes).take(np.flatnonzero(labels >= 0))

@@ -19,7 +19,7 @@ from ood_models.data.sources.names import (
     words,
 )
 from ood_models.data.sources.parquet import has_images, is_parquet
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 # Folders that are kept beside a dataset's splits, and are no classes.
 ASIDE = (
@@ -72,7 +72,7 @@ def find_splits(root: Path) -> Layout:
         unread += layout.unread
         for split, place in layout.places.items():
             if not (isinstance(place, Path) and place.is_dir()):
-                homes = some(folder.name for folder in inner)
+                homes = list_names(folder.name for folder in inner)
                 raise UserError(f"{root} holds several datasets ({homes}). Name one of them.")
             by_class.setdefault(split, {})[class_name(folder.name)] = place
     return Layout(dict(by_class), unread)
@@ -154,7 +154,8 @@ def _place(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Plac
     if len(by_class) < len(found):
         raise UserError(
             f"{text(root)} has several that may be its {marks[found[0]].split} data: "
-            f"{some(text(path.name) for path in found)}. Name one of them, or rename the others."
+            f"{list_names(text(path.name) for path in found)}. Name one of them, or rename "
+            "the others."
         )
     return by_class, []
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.names import is_generic, split_mark
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 UNLABELLED = -1
 
@@ -57,7 +57,7 @@ class Listing:
         others = (name or "blank" for name in self.marked if name != split)
         note = (
             f"Only the {rows.sum():,} {split} images of {self.origin.name} are read. "
-            f"The other {(~rows).sum():,} are marked {some(others)}."
+            f"The other {(~rows).sum():,} are marked {list_names(others)}."
         )
         groups = None if self.groups is None else self.groups[rows]
         part = replace(self, images=self.images.take(rows), splits=self.splits[rows], groups=groups)

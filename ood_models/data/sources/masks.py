@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ood_models.batching import thinned
+from ood_models.batching import evenly_spaced
 from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
 from ood_models.data.sources.names import IMAGES, MASKS, plain, words
 
@@ -66,11 +66,11 @@ def _annotated(mask: Path) -> str:
 def _are_drawn(files: Sequence[Path]) -> bool:
     """Whether a sample of the images are all a few flat colours, with black or only greys."""
     verdicts = []
-    for row in thinned(len(files), SAMPLED):
+    for row in evenly_spaced(len(files), SAMPLED):
         with suppress(UnreadableImage):
             if isinstance(data := read_file(files[row]), bytes):
                 pixels = decode(data).reshape(-1, 3)
-                pixels = pixels[thinned(len(pixels), 4001)]
+                pixels = pixels[evenly_spaced(len(pixels), 4001)]
                 colours, counts = np.unique(pixels, axis=0, return_counts=True)
                 flat = np.sort(counts)[-COLOURS:].sum() >= COVERED * len(pixels)
                 verdicts.append(flat and not (colours[0].any() and np.ptp(colours, axis=1).any()))

@@ -15,7 +15,7 @@ from ood_models.data.sources.columns import GROUP, LABEL, with_columns
 from ood_models.data.sources.image_column import BINARY, PATH, TEXT, column_named, image_column
 from ood_models.data.sources.listing import Listing, numbered
 from ood_models.data.sources.names import class_name, plain, text
-from ood_models.errors import UserError, some
+from ood_models.errors import UserError, list_names
 
 
 class Column(NamedTuple):
@@ -93,7 +93,7 @@ def _read_columns(path: Path) -> tuple[dict[str, Column], list[str]]:
     if (image := image_column(schema, path)) is None:
         raise UserError(
             f"{path} needs a column of encoded images, or one of their paths named path. "
-            f"Its columns are: {some(schema.names)}."
+            f"Its columns are: {list_names(schema.names)}."
         )
     about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = about.get("info", {}).get("features", {})
@@ -127,7 +127,7 @@ def _no_label(path: Path, column: str, row: int) -> str:
     if column not in (columns := read_schema(path).names):
         return (
             f"{path} needs a column named label, with one class for each image. "
-            f"Its columns are: {some(columns)}."
+            f"Its columns are: {list_names(columns)}."
         )
     value = pq.read_table(path, columns=[column]).column(0)[row].as_py()
     if value is None or value == "":

@@ -15,7 +15,7 @@ from ood_models.data.sources.names import (
     plain,
     split_mark,
 )
-from ood_models.errors import some
+from ood_models.errors import list_names
 
 
 def without_anomalous(images: ImageSet) -> ImageSet:
@@ -26,13 +26,17 @@ def without_anomalous(images: ImageSet) -> ImageSet:
         return images
     if left := [name for name, count in counts.items() if count and name not in kept]:
         note = (
-            f"{sum(counts[name] for name in left):,} images labelled {some(left)} are left out, "
+            f"{sum(counts[name] for name in left):,} images labelled {list_names(left)} are "
+            "left out, "
             "since they are not normal. Rename the class if they are."
         )
         images = images.only(kept).relabelled(kept).noted(note)
     good = [name for name in kept if counts[name] and _last(name) in NORMAL]
     if good and (rest := [name for name in kept if counts[name] and name not in good]):
-        note = f"Images labelled {some(rest)} count as normal, like those labelled {some(good)}."
+        note = (
+            f"Images labelled {list_names(rest)} count as normal, like those labelled "
+            f"{list_names(good)}."
+        )
         return images.noted(note)
     return images
 

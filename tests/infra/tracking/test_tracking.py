@@ -34,7 +34,7 @@ def test_an_end_that_mlflow_missed_is_sent_by_the_next_run(monkeypatch):
     with monkeypatch.context() as patch, tracked("parent", "tests") as run:
         patch.setattr(client(), "set_terminated", broken)
     assert statuses(run) == ["RUNNING"]
-    liveness.reap()
+    liveness.close_dead_runs()
     assert statuses(run) == ["FINISHED"]
 
 

@@ -9,7 +9,10 @@ from ood_models.errors import UserError
 
 
 def test_credentials_stay_out_of_what_is_recorded(monkeypatch):
-    assert workspace.public("postgresql://me:p@ss@db:5432/x?password=y") == "postgresql://db:5432/x"
+    assert (
+        workspace.without_credentials("postgresql://me:p@ss@db:5432/x?password=y")
+        == "postgresql://db:5432/x"
+    )
     monkeypatch.setenv("MOOD_STORAGE", "s3://key:hidden@bucket/mood")
     with pytest.raises(UserError, match="AWS_SECRET_ACCESS_KEY") as error:
         workspace.storage()

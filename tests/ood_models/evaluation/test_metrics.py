@@ -6,13 +6,13 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from ood_models.evaluation import metrics
-from ood_models.evaluation.measured import Measured, over_seeds
+from ood_models.evaluation.measured import Measurement, over_seeds
 
 scores = st.lists(st.integers(-20, 20), min_size=1, max_size=60).map(np.array)
 
 
 def measure(groups, normal, threshold):
-    return Measured.of(groups, normal, {name: each > threshold for name, each in groups.items()})
+    return Measurement.of(groups, normal, {name: each > threshold for name, each in groups.items()})
 
 
 @pytest.mark.parametrize(("count", "truth"), [(20, 0.9), (20, 0.99), (50, 0.995)])

@@ -4,7 +4,7 @@ import pytest
 import timm
 import torch
 
-from ood_models.inference.folded_blocks import streamline
+from ood_models.inference.folded_blocks import optimise_for_inference
 from ood_models.inference.runtime import Runtime
 from samples import needs_int8
 
@@ -41,10 +41,12 @@ def test_outputs_and_gradients_are_timms(name, args, rearranged, runtime, tolera
         each += 0.1 * torch.randn_like(each)
     inputs = torch.randn(3, 3, 32, 32, requires_grad=True)
     expected = model(inputs)
-    quick = streamline(deepcopy(model), runtime)
+    quick = optimise_for_inference(deepcopy(model), runtime)
     assert (quick.state_dict().keys() != model.state_dict().keys()) == rearranged
     with torch.inference_mode():
         assert (quick(inputs.to(runtime.dtype)) - expected).norm() < tolerance * expected.norm()
-    found = streamline(deepcopy(model), runtime, gradients=True)(inputs.to(runtime.dtype))
+    found = optimise_for_inference(deepcopy(model), runtime, gradients=True)(
+        inputs.to(runtime.dtype)
+    )
     ours, theirs = (torch.autograd.grad(each[:, :9].sum(), inputs)[0] for each in (found, expected))
     assert (ours - theirs).norm() < 10 * tolerance * theirs.norm()

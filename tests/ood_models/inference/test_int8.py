@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ood_models import OODDetector
-from ood_models.features.embeddings import unit
+from ood_models.features.embeddings import l2_normalise
 from ood_models.features.extraction import feature_cache
 from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.resolve import resolve_network
-from ood_models.serving.saved_detector import Bundle
+from ood_models.serving.saved_detector import SavedDetector
 from ood_models.settings import DEFAULT_BACKBONE
 from samples import flat_folder, needs_int8, picture
 
@@ -43,18 +43,21 @@ def test_spreading_is_a_rotation_that_layer_norm_commutes_with(half, seed):
 def test_features_are_near_the_exact_ones_and_ignore_their_batch(network):
     encoder = Encoder(network, choose_runtime("cpu"))
     together = np.array(list(encoder.embed(IMAGES)))
-    alone = [next(encoder.embed([image])) for image in IMAGES[:3]]
-    np.testing.assert_allclose(together[:3], alone, atol=1e-4)
+    using_all_cores = [next(encoder.embed([image])) for image in IMAGES[:3]]
+    np.testing.assert_allclose(together[:3], using_all_cores, atol=1e-4)
     np.testing.assert_allclose(together[::-1], list(encoder.embed(IMAGES[::-1])), atol=1e-4)
     exact = np.array(list(Encoder(network, choose_runtime("cpu", "float32")).embed(IMAGES[:6])))
-    cosines = (unit(exact) * unit(together[:6])).sum(axis=1)
+    cosines = (l2_normalise(exact) * l2_normalise(together[:6])).sum(axis=1)
     assert 0.98 < cosines.min() < 0.9999
 
 
 def test_only_auto_takes_int8_and_only_where_it_was_validated(network, store):
     auto = choose_runtime("cpu")
     exact = choose_runtime("cpu", auto.precision)
-    assert (auto.arithmetic(network), exact.arithmetic(network)) == ("int8", auto.precision)
+    assert (auto.effective_precision(network), exact.effective_precision(network)) == (
+        "int8",
+        auto.precision,
+    )
     assert feature_cache(store, network, auto) != feature_cache(store, network, exact)
     for other in (
         replace(network, fingerprint="fine-tuned"),
@@ -68,7 +71,7 @@ def test_a_saved_detector_keeps_int8(tmp_path, store):
     normal = flat_folder(tmp_path / "normal", 0, 30)
     detector = OODDetector(image_size=112, device="cpu").fit(normal)
     detector.save(tmp_path / "detector")
-    assert Bundle.load(tmp_path / "detector").precision == "int8"
+    assert SavedDetector.load(tmp_path / "detector").precision == "int8"
     OODDetector.load(tmp_path / "detector").save(tmp_path / "again")
     found = OODDetector.load(tmp_path / "again").score(IMAGES[:6])
     np.testing.assert_array_equal(found, detector.score(IMAGES[:6]))
@@ -79,9 +82,11 @@ def test_pytorch_alone_extracts_where_openvino_is_missing(network, monkeypatch):
     rounded = list(Encoder(network, elsewhere).embed(IMAGES[:2]))
     for name in ("openvino", "ood_models.inference.openvino_blocks"):
         monkeypatch.setitem(sys.modules, name, None)
-    assert choose_runtime("cpu", "int8").arithmetic(network) != "int8"
+    assert choose_runtime("cpu", "int8").effective_precision(network) != "int8"
     found = list(Encoder(network, elsewhere).embed(IMAGES[:2]))
-    assert (unit(np.array(found)) * unit(np.array(rounded))).sum(axis=1).min() > 0.98
+    assert (l2_normalise(np.array(found)) * l2_normalise(np.array(rounded))).sum(
+        axis=1
+    ).min() > 0.98
 
 
 def test_openvinos_telemetry_is_never_loaded(tmp_path):

@@ -12,7 +12,7 @@ from ood_models.data.packs import pack_encoded
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
 from ood_models.serving.export import export
-from ood_models.serving.saved_detector import Bundle
+from ood_models.serving.saved_detector import SavedDetector
 from ood_models.settings.recipes import make_recipe
 from ood_models.storage.artifact import Artifact
 from ood_models.training.job import Job
@@ -24,7 +24,7 @@ FIRST = Path(__file__).parents[2] / "formats" / "1"
 
 def test_a_saved_detector_and_a_runs_own_give_the_scores_that_they_gave():
     run = Artifact(str(FIRST / "store"), "runs/sample")
-    for bundle in Bundle.load(FIRST / "detector"), export(run, None, None, None):
+    for bundle in SavedDetector.load(FIRST / "detector"), export(run, None, None, None):
         rows = list(bundle.rows([picture(0, 99, 8), picture(2, 0, 8)]))
         assert [row["score"] for row in rows] == pytest.approx([18.01, 41830], rel=0.02)
         assert [row["is_ood"] for row in rows] == [False, True]
