@@ -1,4 +1,4 @@
-"""Deployments: registered in a work pool, or served by running this module on their JSON."""
+"""Prefect deployments: registered in a work pool, or served by running this module on JSON."""
 
 import json
 import os
@@ -24,7 +24,7 @@ SHARED_SETTINGS = (
 )
 
 
-def _deployments(listed: Deployments, **options: Any) -> list[Any]:
+def _build_deployments(listed: Deployments, **options: Any) -> list[Any]:
     return [
         pkgutil.resolve_name(flow).to_deployment(
             name, parameters=parameters, entrypoint_type=EntrypointType.MODULE_PATH, **options
@@ -34,7 +34,11 @@ def _deployments(listed: Deployments, **options: Any) -> list[Any]:
 
 
 def register(listed: Deployments, pool: str, limit: int) -> dict[str, str]:
-    """Returns the settings that the deployments carry. A missing pool is made, of processes."""
+    """Register the deployments in the work pool `pool`, and return the environment they carry.
+
+    A missing pool is created as a process pool. `limit` caps the concurrent runs of each
+    deployment, and of a new pool.
+    """
     if not os.environ.get(API_URL):
         raise UserError(f"Set {API_URL} to your Prefect server. For a local one, run `mood up`.")
     settings = {name: os.environ[name] for name in SHARED_SETTINGS if os.environ.get(name)}
@@ -59,11 +63,11 @@ def register(listed: Deployments, pool: str, limit: int) -> dict[str, str]:
                 )
             )
         options = {"work_pool_name": pool, "job_variables": {"env": settings}}
-        for deployment in _deployments(listed, concurrency_limit=limit, **options):
+        for deployment in _build_deployments(listed, concurrency_limit=limit, **options):
             deployment.apply()
     return settings
 
 
 if __name__ == "__main__":
-    served = _deployments(json.loads(sys.argv[1]))
+    served = _build_deployments(json.loads(sys.argv[1]))
     serve(*served, limit=RUNS_AT_ONCE, pause_on_shutdown=False, query_seconds=2)

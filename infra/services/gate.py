@@ -1,4 +1,4 @@
-"""A web app served to this account only. Any account can connect to a port on loopback.
+"""Token authentication for a local web app, since any account can connect to a loopback port.
 
 `python -m mood.infra.services.gate MODULE:FACTORY FD` serves the app on the listening socket `FD`.
 """
@@ -25,9 +25,10 @@ REFUSAL = "Open the link that `mood up` printed, or paste its `export` line firs
 
 
 class Gate:
-    """ASGI middleware that admits the workspace's secret, or a browser that opened the link.
+    """ASGI middleware that admits only the workspace's secret, or a browser that has signed in.
 
-    The link has a token of its own, which ends with the server, since browsers keep addresses.
+    A browser signs in by opening the server's link. The link has a token of its own, valid only
+    while the server runs, since browsers keep addresses in their history.
     """
 
     def __init__(self, app: ASGIApp, secret: str, link_token: str, port: int) -> None:
@@ -41,27 +42,30 @@ class Gate:
         await app(scope, receive, send)
 
     def _route(self, request: HTTPConnection) -> ASGIApp:
+        """The app that answers this request: the sign-in redirect, the real app or a refusal."""
         http = request.scope["type"] == "http"
-        if http and _same(request.query_params.get("token", ""), self.link_token):
+        if http and _equal(request.query_params.get("token", ""), self.link_token):
             return self._sign_in()
-        if any(_same(request.headers.get("authorization", ""), each) for each in self.headers):
+        if any(_equal(request.headers.get("authorization", ""), each) for each in self.headers):
             return self.app
-        if _same(request.cookies.get(self.cookie, ""), self.link_token) and _own_page(request):
+        if _equal(request.cookies.get(self.cookie, ""), self.link_token) and _same_origin(request):
             return self.app
         return PlainTextResponse(REFUSAL, 401) if http else WebSocketClose()
 
     def _sign_in(self) -> Response:
+        """A redirect to the front page that sets the link's token as a cookie."""
         response = RedirectResponse("/", 303)
         response.set_cookie(self.cookie, self.link_token, httponly=True, samesite="lax")
         return response
 
 
-def _same(given: str, wanted: str) -> bool:
+def _equal(given: str, wanted: str) -> bool:
+    """Compare two tokens in constant time."""
     return secrets.compare_digest(given.encode(), wanted.encode())
 
 
-def _own_page(request: HTTPConnection) -> bool:
-    """False for a request made by a page on another port, to which browsers add the cookie too."""
+def _same_origin(request: HTTPConnection) -> bool:
+    """Whether no other origin made the request. Browsers add our cookie for other ports' pages."""
     own = f"http://{request.headers.get('host')}"
     other_port = request.headers.get("sec-fetch-site") == "same-site"
     return request.headers.get("origin", own) == own and not other_port
@@ -87,10 +91,12 @@ class GatedServer(Service):
             )
 
     def wait_for_path(self, path: str) -> None:
+        """Wait until an authenticated GET of `path` succeeds."""
         self.wait_for(self.origin + path, {"Authorization": f"Bearer {workspace.secret()}"})
 
 
 def main(factory: str, fd: str) -> None:
+    """Serve the app that `factory` returns, behind a `Gate`, on the inherited socket `fd`."""
     listener, token = socket.socket(fileno=int(fd)), os.environ.pop(LINK_TOKEN)
     gate = Gate(
         pkgutil.resolve_name(factory)(), workspace.secret(), token, listener.getsockname()[1]

@@ -16,6 +16,7 @@ import psutil
 
 
 def main(grace: float, command: list[str]) -> int:
+    """Run `command` until it ends, the parent dies or SIGTERM comes, and return its exit code."""
     finished = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: finished.set())
     child = subprocess.Popen(
@@ -30,13 +31,13 @@ def main(grace: float, command: list[str]) -> int:
     while child.poll() is None and not finished.wait(0.2):
         pass
 
-    started = psutil.Process().children(recursive=True)
+    descendants = psutil.Process().children(recursive=True)
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
         child.wait(grace)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
-    for process in started:  # Some will have left the group.
+    for process in descendants:  # Some will have left the group.
         with suppress(psutil.NoSuchProcess):
             process.kill()
     return child.wait()

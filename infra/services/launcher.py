@@ -7,9 +7,10 @@ import sys
 
 
 def reduce_garbage_collection() -> None:
-    """The libraries' imports make millions of lasting objects.
+    """Collect garbage less often, and skip the collection at exit.
 
-    By default Python searches them for garbage many times as they load, and again at exit.
+    The libraries' imports make millions of lasting objects, which Python would otherwise scan many
+    times as they load, and again at exit.
     """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -20,16 +20,16 @@ from mood.infra.workspace.terminal import progress
 from ood_models.errors import UserError
 
 API_URL, AUTH = "PREFECT_API_URL", "PREFECT_API_AUTH_STRING"
-IF_NAMED = f"Start it, or unset {API_URL} to use an embedded one."
-IF_ANNOUNCED = (
+HINT_FOR_USER_URL = f"Start it, or unset {API_URL} to use an embedded one."
+HINT_FOR_UP = (
     "`mood up` is using this workspace, perhaps on another machine or in a container. Run the "
     "command there, or give this one a MOOD_HOME of its own."
 )
-_embedded: set[str] = set()  # the APIs that this process has started for its runs
+_embedded_urls: set[str] = set()  # the APIs that this process has started for its runs
 
 
 def local_settings() -> dict[str, str]:
-    """Keeps Prefect's database in the workspace, and the user's own profiles out of our runs."""
+    """Environment variables that keep Prefect's data in the workspace, and user profiles out."""
     return {"PREFECT_HOME": str(workspace.folder("prefect"))}
 
 
@@ -37,7 +37,10 @@ def local_settings() -> dict[str, str]:
 def server(
     listener: socket.socket, ui: bool, meanwhile: Callable[[], object] = tuple
 ) -> Iterator[GatedServer]:
-    """A server on the workspace's database. Without `ui` it runs only what a flow needs."""
+    """Run a Prefect server on the workspace's database during the block.
+
+    Without `ui` it runs only what a flow needs. `meanwhile` is called while it starts.
+    """
     origin = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
     settings = local_settings() | {
         API_URL: f"{origin}/api",
@@ -63,7 +66,7 @@ def server(
 
 
 class Announcement(NamedTuple):
-    """The API that `mood up` uses, and the host on which it serves it; None if it is the user's."""
+    """The URL of the API that `mood up` uses, and the host serving it (None for the user's own)."""
 
     url: str
     host: str | None
@@ -76,7 +79,7 @@ class Announcement(NamedTuple):
 
 @contextmanager
 def announced(url: str, ours: bool) -> Iterator[None]:
-    """Let other commands in this workspace use the server at `url` instead of starting theirs."""
+    """Publish `url` during the block, so that the workspace's other commands start no server."""
     found = Announcement(url, socket.gethostname() if ours else None)
     (workspace.folder("prefect") / "up.json").write_text(json.dumps(found))
     with workspace.lock("up"):
@@ -84,6 +87,7 @@ def announced(url: str, ours: bool) -> Iterator[None]:
 
 
 def announcement() -> Announcement | None:
+    """What a running `mood up` has published in this workspace, or None if none is running."""
     try:
         with workspace.lock("up").acquire(timeout=0.2):
             return None
@@ -93,9 +97,10 @@ def announcement() -> Announcement | None:
 
 @contextmanager
 def prefect_api(meanwhile: Callable[[], object] = tuple) -> Iterator[None]:
-    """Flows called inside this block share one Prefect API. Nested blocks start nothing.
+    """Connect the flows called in this block to one Prefect API. Nested blocks start nothing.
 
-    If a server has to start, `meanwhile` is called during the wait for it.
+    The API is PREFECT_API_URL's, else `mood up`'s, else that of a server started for the block.
+    `meanwhile` is called during the wait for such a server.
     """
     context = sys.modules.get("prefect.context")  # Importing it is left for that wait too.
     if context and (context.FlowRunContext.get() or context.TaskRunContext.get()):
@@ -104,22 +109,22 @@ def prefect_api(meanwhile: Callable[[], object] = tuple) -> Iterator[None]:
     proxies.bypass_for_loopback()
     named = os.environ.get(API_URL)
     with ExitStack() as stack:
-        up = None if named in _embedded else announcement()
+        up = None if named in _embedded_urls else announcement()
         if url := named or (up and up.url):
-            ours = url in _embedded or bool(up and up.is_ours(url))
-            stack.enter_context(_client_of(url, ours))
-            _require_answer(url, IF_NAMED if named else IF_ANNOUNCED)
+            ours = url in _embedded_urls or bool(up and up.is_ours(url))
+            stack.enter_context(_use_api(url, ours))
+            _check_health(url, HINT_FOR_USER_URL if named else HINT_FOR_UP)
         else:
             url = f"{stack.enter_context(server(listen(), False, meanwhile)).origin}/api"
-            _embedded.add(url)
-            stack.callback(_embedded.remove, url)
-            stack.enter_context(_client_of(url, ours=True))
-            stack.callback(_flush, url, _now())
+            _embedded_urls.add(url)
+            stack.callback(_embedded_urls.remove, url)
+            stack.enter_context(_use_api(url, ours=True))
+            stack.callback(_flush, url, _utc_now())
         yield
 
 
 @contextmanager
-def _client_of(url: str, ours: bool) -> Iterator[None]:
+def _use_api(url: str, ours: bool) -> Iterator[None]:
     """Point Prefect's clients, here and in child processes, at `url`. Only ours gets the secret."""
     from prefect import settings
 
@@ -138,6 +143,7 @@ def _client_of(url: str, ours: bool) -> Iterator[None]:
 
 
 def _set_environment(values: dict[str, str | None]) -> None:
+    """Set these environment variables, and unset those whose value is None."""
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)
@@ -145,7 +151,8 @@ def _set_environment(values: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def _require_answer(url: str, fix: str) -> None:
+def _check_health(url: str, fix: str) -> None:
+    """Raise a UserError that ends with `fix` unless the Prefect API passes its health check."""
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
@@ -156,12 +163,12 @@ def _require_answer(url: str, fix: str) -> None:
             )
 
 
-def _now() -> str:
+def _utc_now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def _flush(url: str, since: str) -> None:
-    """Task states and logs travel in the background; let them land before the server stops."""
+    """Wait for task states and logs, which are sent in the background, to reach the server."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

@@ -1,4 +1,4 @@
-"""Local servers: on loopback, logging to a file, and gone when we are."""
+"""Local servers as child processes that listen on loopback, log to a file and end with us."""
 
 import socket
 import subprocess
@@ -22,7 +22,10 @@ class ServiceError(RuntimeError):
 
 
 def listen(wanted: int = 0, flag: str = "") -> socket.socket:
-    """A socket that listens on loopback at the port `wanted`; with 0, at any free port."""
+    """A socket that listens on loopback at the port `wanted`; with 0, at any free port.
+
+    If the port is taken, the error suggests the command-line option `flag`.
+    """
     try:
         listener = socket.create_server((LOOPBACK, wanted))
     except (OSError, OverflowError):
@@ -32,13 +35,16 @@ def listen(wanted: int = 0, flag: str = "") -> socket.socket:
 
 
 def free_port(wanted: int = 0, flag: str = "") -> int:
-    """`wanted` if nothing listens there; with 0, any free port."""
+    """Check that the port `wanted` is free and return it; with 0, return any free port."""
     with listen(wanted, flag) as probe:
         return probe.getsockname()[1]
 
 
 class Service:
-    """A Python module run as a child process for the length of a `with` block."""
+    """A Python module run as a child process, from construction to the end of a `with` block.
+
+    `module` is its name and arguments. When stopped, it has `grace` seconds before it is killed.
+    """
 
     def __init__(
         self,
@@ -80,10 +86,12 @@ class Service:
         return self._guard.poll() is None
 
     def check(self) -> None:
+        """Raise ServiceError if the process has stopped."""
         if not self.running():
             raise ServiceError(f"{self.name} stopped. See {self.log}")
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Poll until `ready()`. Raises ServiceError if the process stops or takes too long."""
         deadline = time.monotonic() + STARTUP_SECONDS
         while not ready():
             self.check()
@@ -94,6 +102,8 @@ class Service:
             time.sleep(0.1)
 
     def wait_for(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+        """Wait until a GET of `url` succeeds."""
+
         def answers() -> bool:
             try:
                 return client.get(url).is_success

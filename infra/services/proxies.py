@@ -7,7 +7,7 @@ THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 
 
 def bypass_for_loopback() -> dict[str, str]:
-    """Exempt loopback, in this process and its children. Returns what another shell must set."""
+    """Add loopback to `no_proxy`, here and in children, and return what other shells must set."""
     found = getproxies()
     proxies = {scheme: url for scheme, url in found.items() if scheme != "no"}
     if not proxies or found.get("no") == "*":

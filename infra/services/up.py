@@ -24,17 +24,19 @@ Deployments = Mapping[str, tuple[str, dict[str, str]]]
 
 
 @dataclass(frozen=True)
-class Stack:
+class RunningServices:
+    """What `up` started, with the addresses and example commands to show, by their labels."""
+
     services: list[Service]
     addresses: dict[str, str]
     commands: dict[str, str]
 
     def watch(self) -> None:
-        """Wait until interrupted, or fail when a service does."""
+        """Block until interrupted or a service stops, closing killed runs now and then."""
         for second in count():
             for service in self.services:
                 service.check()
-            if second % liveness.BEAT_SECONDS == 0:
+            if second % liveness.HEARTBEAT_SECONDS == 0:
                 liveness.close_dead_runs()
             time.sleep(1)
 
@@ -42,8 +44,11 @@ class Stack:
 @contextmanager
 def up(
     deployments: Deployments, prefect_port: int, mlflow_port: int, ray_port: int | None
-) -> Iterator[Stack]:
-    """Start whatever the environment does not already point to. Ray only if it has a port."""
+) -> Iterator[RunningServices]:
+    """Run Prefect, MLflow and the deployments during the block, and Ray if it has a port.
+
+    A Prefect or MLflow server that the environment already names is used instead of a new one.
+    """
     if running := prefect_server.announcement():
         raise UserError(
             f"`mood up` is already running for {workspace.home()}, "
@@ -80,24 +85,25 @@ def up(
         )
         commands = {
             "Paste into another terminal": _export_line(api, ours=not named),
-            "Then run the deployment": _line({}, "prefect", run),
+            "Then run the deployment": _shell_command({}, "prefect", run),
         }
         if ray_port:
             with progress("Starting Ray", None):
                 services.append(stack.enter_context(ray_head.head(free_port(), ray_port)))
             address = addresses["Ray dashboard"] = f"http://{LOOPBACK}:{ray_port}"
             job = f"job submit --address {address} -- mood sweep digits --preset fast"
-            commands["Submit a Ray job"] = _line(ray_head.token_settings(), "ray", job)
+            commands["Submit a Ray job"] = _shell_command(ray_head.token_settings(), "ray", job)
         with progress("Serving the deployments", None):
             runner = Service(
                 "Deployments", ["mood.infra.services.deployments", json.dumps(deployments)], {}
             )
             services.append(stack.enter_context(runner))
             _wait_until_served(runner, list(deployments))
-        yield Stack(services, addresses, commands)
+        yield RunningServices(services, addresses, commands)
 
 
 def _wait_until_served(runner: Service, names: list[str]) -> None:
+    """Wait until the runner has polled Prefect for each of the named deployments."""
     from prefect import get_client
 
     since = time.time()
@@ -111,7 +117,10 @@ def _wait_until_served(runner: Service, names: list[str]) -> None:
 
 
 def _export_line(api: str, ours: bool) -> str:
-    """Points a shell at the Prefect API. It names the secret's file, and never holds the secret."""
+    """The `export` line that points a shell at the Prefect API.
+
+    It reads the secret from its file, so the secret itself is never printed.
+    """
     settings = {
         prefect_server.API_URL: workspace.without_credentials(api)
     } | proxies.bypass_for_loopback()
@@ -124,7 +133,7 @@ def _export_line(api: str, ours: bool) -> str:
     return " ".join(["export", *words])
 
 
-def _line(environment: Mapping[str, str], program: str, arguments: str) -> str:
+def _shell_command(environment: Mapping[str, str], program: str, arguments: str) -> str:
     """A command that works in any shell on this machine, with no environment activated."""
     path = shutil.which(program, path=sysconfig.get_path("scripts")) or program
     settings = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]

@@ -24,19 +24,21 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 T = TypeVar("T")
-LONGEST_VALUE = 6000
-GONE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
-_lost: set[str] = set()  # top-level runs under which MLflow has failed
-_failed: set[str] = set()
+MAX_VALUE_LENGTH = 6000
+MISSING_RUN_ERRORS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+_untracked_roots: set[str] = set()  # top-level runs under which MLflow has failed
+_failed_runs: set[str] = set()
 
 
 def tracking_uri() -> str:
+    """MLFLOW_TRACKING_URI, or else the workspace's SQLite database."""
     return (
         os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{workspace.folder('mlflow')}/mlflow.db"
     )
 
 
 def client() -> "MlflowClient":
+    """This process's client for `tracking_uri()`."""
     return _client(tracking_uri())
 
 
@@ -48,7 +50,8 @@ def _client(uri: str) -> "MlflowClient":
         return MlflowClient(uri)
 
 
-def _experiment(name: str) -> str:
+def _experiment_id(name: str) -> str:
+    """The id of the named experiment, which is created or restored if need be."""
     mlflow = client()
     with workspace.lock("mlflow"):
         found = mlflow.get_experiment_by_name(name)
@@ -72,13 +75,17 @@ class Run:
     root_id: str  # the top-level run's
 
     def attempt(self, action: Callable[[], T]) -> T | None:
-        """Once a flow has started, losing MLflow costs its tracking and none of its results."""
-        if self.root_id not in _lost:
+        """Return `action()`, an MLflow call, or None if it fails: a flow must outlive MLflow.
+
+        After one failure the user is told, and later calls under the same top-level run are
+        skipped.
+        """
+        if self.root_id not in _untracked_roots:
             try:
                 return action()
             except Exception as error:  # Each kind of store and server fails in its own way.
                 traceback.print_exc()
-                _lost.add(self.root_id)
+                _untracked_roots.add(self.root_id)
                 notify(f"MLflow failed ({type(error).__name__}). The run goes on without it.")
         return None
 
@@ -88,18 +95,20 @@ class Run:
         metrics: Mapping[str, float] | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> None:
+        """Log parameters, metrics (at step 0) and tags in one request."""
         from mlflow.entities import Param, RunTag
 
         values = _metrics([{"step": 0, **(metrics or {})}])
-        settings = [Param(key, _text(value)) for key, value in (params or {}).items()]
-        labels = [RunTag(key, _text(value)) for key, value in (tags or {}).items()]
+        settings = [Param(key, _as_text(value)) for key, value in (params or {}).items()]
+        labels = [RunTag(key, _as_text(value)) for key, value in (tags or {}).items()]
         self.attempt(lambda: client().log_batch(self.run_id, values, settings, labels))
 
     def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
-        """Each point holds its `step`, and the metrics' values there."""
+        """Log metrics over time. Each point holds its `step` and the metrics' values there."""
         self.attempt(lambda: client().log_batch(self.run_id, _metrics(points)))
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
+        """Log each (file name, content) as an artifact of the run."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
@@ -108,21 +117,24 @@ class Run:
     def fail(self, error: object) -> None:
         """Make the run end as FAILED, even if its block raises nothing."""
         self.log(tags={"error": error})
-        _failed.add(self.run_id)
+        _failed_runs.add(self.run_id)
 
     def end(self, status: str) -> None:
-        """After a tracking error the end is noted in the workspace, and sent when it can be."""
+        """End the run with `status`. If MLflow has failed, save the status to be sent later."""
         self.attempt(lambda: client().set_terminated(self.run_id, status))
-        if self.root_id in _lost:
+        if self.root_id in _untracked_roots:
             with suppress(OSError):
                 (_unended() / self.run_id).write_text(status)
                 if self.run_id == self.root_id:
-                    end_unended_runs()
+                    send_pending_statuses()
 
 
 @contextmanager
 def tracked(name: str, under: Run | str) -> Iterator[Run]:
-    """A run in the experiment named `under`, or a child of that run. It ends as the block does."""
+    """Open an MLflow run for the block: in the experiment named `under`, or as that run's child.
+
+    It ends as FAILED on an exception, as KILLED on an interrupt, and otherwise as FINISHED.
+    """
     from mlflow.exceptions import MlflowException
     from prefect.runtime import flow_run
 
@@ -132,18 +144,18 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
 
     if isinstance(under, Run):
         parent = {"mlflow.parentRunId": under.run_id}
-        made = under.attempt(lambda: create(under.experiment_id, **parent))
-        run = replace(under, run_id=made or uuid.uuid4().hex)
+        run_id = under.attempt(lambda: create(under.experiment_id, **parent))
+        run = replace(under, run_id=run_id or uuid.uuid4().hex)
     else:
         try:
-            made = create(experiment := _experiment(under))
+            run_id = create(experiment := _experiment_id(under))
         except MlflowException as error:
             traceback.print_exc()
             raise UserError(
                 f"Cannot start a run in MLflow at {workspace.without_credentials(tracking_uri())} "
                 f"({error.error_code}). Start it, or unset MLFLOW_TRACKING_URI."
             ) from None
-        run = Run(experiment, made, made)
+        run = Run(experiment, run_id, run_id)
     try:
         yield run
     except Exception as error:
@@ -153,16 +165,16 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
     except BaseException:
         run.end("KILLED")
         raise
-    run.end("FAILED" if run.run_id in _failed else "FINISHED")
+    run.end("FAILED" if run.run_id in _failed_runs else "FINISHED")
 
 
 def _unended() -> Path:
-    """Has a file for each run whose end this MLflow has yet to hear of, holding its status."""
+    """The folder of final statuses not yet sent to this MLflow, in a file for each run id."""
     return workspace.folder(f"mlflow/unended/{make_key(tracking_uri())}")
 
 
-def end_unended_runs() -> None:
-    """Record the ends that MLflow missed. If it still fails, they are left for the next run."""
+def send_pending_statuses() -> None:
+    """Send the final statuses that MLflow missed. If it still fails, they wait for the next run."""
     for file in _unended().iterdir():
         try:
             status = file.read_text() or "KILLED"
@@ -170,7 +182,7 @@ def end_unended_runs() -> None:
             client().set_terminated(file.name, status, int(1000 * file.stat().st_mtime))
         except Exception as error:
             # A run that was never made, or has been deleted, needs no end.
-            if getattr(error, "error_code", "") not in GONE:
+            if getattr(error, "error_code", "") not in MISSING_RUN_ERRORS:
                 traceback.print_exc()
                 return
         file.unlink(missing_ok=True)
@@ -188,12 +200,13 @@ def kill_runs_of(flow_run: str) -> None:
 
 
 def ui_server(listener: socket.socket) -> GatedServer:
+    """Start MLflow's server and UI on `listener`, behind token authentication."""
     client()  # Creates the database, under our lock.
     return GatedServer("MLflow", "mood.infra.tracking.mlflow_runs:server_app", listener, {})
 
 
 def server_app() -> Any:
-    """The app that `mlflow server` runs, which has no option for putting a gate before it."""
+    """The ASGI app of `mlflow server`, built here as that command cannot put a `Gate` before it."""
     from mlflow.server import constants
 
     os.environ |= {
@@ -209,23 +222,25 @@ def server_app() -> Any:
 
 
 def _metrics(points: Sequence[Mapping[str, float]]) -> list[Any]:
+    """MLflow `Metric` objects from points that each hold a `step` and metric values."""
     from mlflow.entities import Metric
 
     now = int(time.time() * 1000)
     return [
-        Metric(_key(key), value, now, int(point["step"]))
+        Metric(_metric_key(key), value, now, int(point["step"]))
         for point in points
         for key, value in point.items()
         if key != "step"
     ]
 
 
-def _key(name: str) -> str:
-    """MLflow's keys are short relative paths of few characters."""
+def _metric_key(name: str) -> str:
+    """The name as a valid MLflow key: a short relative path, with other characters as `_`."""
     parts = (part for part in re.sub(r"[^\w./ -]", "_", name)[-240:].split("/") if part.strip("."))
     return "/".join(parts).lstrip(".")
 
 
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
+    """The value as a parameter's or tag's text, cut to MLflow's limit. Lists are comma-joined."""
     listed = isinstance(value, tuple | list)
-    return (", ".join(map(str, value)) if listed else str(value))[:LONGEST_VALUE]
+    return (", ".join(map(str, value)) if listed else str(value))[:MAX_VALUE_LENGTH]

@@ -34,19 +34,22 @@ REQUIREMENTS = (
 )
 
 
-def log_model(run: Run, bundle: SavedDetector, folder: Path) -> str:
-    """Returns the model's URI. It carries its own copy of `ood_models`."""
+def log_model(run: Run, detector: SavedDetector, folder: Path) -> str:
+    """Log the detector saved in `folder` as an MLflow pyfunc model, and return the model's URI.
+
+    The model carries its own copy of `ood_models`.
+    """
     import pandas as pd
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     outputs = {"score": "double", "p_value": "double", "is_ood": "boolean", "error": "string"}
-    outputs |= {"class": "string"} if bundle.classes else {}
+    outputs |= {"class": "string"} if detector.classes else {}
     signature = ModelSignature(
         Schema([ColSpec("string", "image")]),
         Schema([ColSpec(kind, name, required=False) for name, kind in outputs.items()]),
-        ParamSchema([ParamSpec("tpr", "double", bundle.tpr)]),
+        ParamSchema([ParamSpec("tpr", "double", detector.tpr)]),
     )
     grey = b64encode(png(np.full((8, 8, 3), 128, np.uint8))).decode()  # None of the user's images.
     requirements = [f"{n}=={version(n).partition('+')[0]}" for n in REQUIREMENTS]
@@ -58,7 +61,7 @@ def log_model(run: Run, bundle: SavedDetector, folder: Path) -> str:
             python_model=str(Path(__file__).with_name("served_model.py")),
             code_paths=[str(Path(ood_models.__file__).parent)],
             artifacts={"detector": str(folder)},
-            model_config={"trust_code": bundle.runs_code},
+            model_config={"trust_code": detector.runs_code},
             signature=signature,
             input_example=pd.DataFrame({"image": [grey]}),
             pip_requirements=requirements,
@@ -71,5 +74,6 @@ def log_model(run: Run, bundle: SavedDetector, folder: Path) -> str:
 
 
 def serving_command(uri: str) -> str:
+    """The shell command that serves the logged model over HTTP."""
     place = shlex.quote(workspace.without_credentials(tracking_uri()))
     return f"MLFLOW_TRACKING_URI={place} mlflow models serve --env-manager local -p 5001 -m {uri}"

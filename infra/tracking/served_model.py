@@ -13,35 +13,34 @@ from ood_models.data.imageset import Encoded
 from ood_models.serving.saved_detector import Row, SavedDetector
 
 
-def _decoded(text: Any) -> Encoded:
-    """Base64, or a data URL. It is never read as a path."""
+def _decode(text: Any) -> Encoded:
+    """The bytes of base64 text or a data URL, else an UnreadableImage. Never read as a path."""
     try:
         return b64decode("".join(text.rpartition(";base64,")[2].split()), validate=True)
     except (ValueError, AttributeError):
         return UnreadableImage("not base64 text")
 
 
-class Served(PythonModel):
+class DetectorModel(PythonModel):
+    """A saved detector behind MLflow's pyfunc interface."""
+
     def load_context(self, context: Any) -> None:
+        """Load the detector, and set up the one thread on which all requests are scored."""
         trusted = context.model_config["trust_code"]  # True only if it was logged with code.
-        self.bundle = SavedDetector.load(context.artifacts["detector"], trusted)
-        # Each thread that calls PyTorch gets a team of its own, and two teams slow each other.
+        self.detector = SavedDetector.load(context.artifacts["detector"], trusted)
+        # Each thread that calls PyTorch gets its own thread pool, and two pools slow each other.
         self.worker = ThreadPoolExecutor(1)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        judged = self.bundle.rows(map(_decoded, model_input["image"]), (params or {}).get("tpr"))
-        rows: list[Row] = self.worker.submit(lambda: list(judged)).result()
-        columns = [
-            "score",
-            "p_value",
-            "is_ood",
-            "error",
-            *(["class"] if self.bundle.classes else []),
-        ]
+        """Score the base64 images in the `image` column, a row each. `params` may set `tpr`."""
+        scored = self.detector.rows(map(_decode, model_input["image"]), (params or {}).get("tpr"))
+        rows: list[Row] = self.worker.submit(lambda: list(scored)).result()
+        columns = ["score", "p_value", "is_ood", "error"]
+        columns += ["class"] if self.detector.classes else []
         # As objects, so that what is missing becomes JSON's null.
         return pd.DataFrame(
             [[row.get(c) for c in columns] for row in rows], columns=columns, dtype=object
         )
 
 
-set_model(Served())
+set_model(DetectorModel())

@@ -14,6 +14,7 @@ from ood_models.errors import UserError
 
 
 def home() -> Path:
+    """The workspace's root folder: MOOD_HOME, by default ~/.mood."""
     return Path(os.environ.get("MOOD_HOME") or "~/.mood").expanduser().absolute()
 
 
@@ -35,6 +36,7 @@ def folder(name: str) -> Path:
 
 
 def writable() -> bool:
+    """Whether files can be written in the workspace's `logs` and `store` folders."""
     try:
         for name in ("logs", "store"):
             with tempfile.TemporaryFile(dir=folder(name), buffering=0) as probe:
@@ -45,7 +47,7 @@ def writable() -> bool:
 
 
 def secret_file() -> Path:
-    """Holds what the embedded Prefect, MLflow and Ray ask of their clients."""
+    """The file of the token that the embedded Prefect, MLflow and Ray require; made if missing."""
     file = folder("secret") / "token"
     with lock("secret"):
         if not file.exists() or not file.read_text():
@@ -55,10 +57,12 @@ def secret_file() -> Path:
 
 
 def secret() -> str:
+    """The token in `secret_file`."""
     return secret_file().read_text().strip()
 
 
 def storage() -> str:
+    """The artifact store's absolute path or URL: MOOD_STORAGE, or else the workspace's `store`."""
     place = os.environ.get("MOOD_STORAGE") or str(folder("store"))
     if "://" not in place:
         return str(Path(place).expanduser().absolute())
@@ -71,17 +75,20 @@ def storage() -> str:
 
 
 def lock(name: str) -> BaseFileLock:
-    """Excludes other threads and processes that use this workspace."""
+    """A named file lock, shared by all threads and processes that use this workspace."""
     return FileLock(folder("locks") / f"{name.replace('/', '-')}.lock")
 
 
 def without_credentials(uri: str) -> str:
-    """An address without its credentials, fit for a log."""
+    """The address without its user, password and query, so that it is safe to log."""
     return re.sub(r"(?<=://)[^/]+@", "", uri).partition("?")[0]
 
 
 def child_environment() -> dict[str, str]:
-    """Ours, with every place made absolute for a process that has another home or directory."""
+    """Environment variables for a child process: ours, with MOOD's and the hub's paths absolute.
+
+    The child may have another home or working directory.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     models = Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser().absolute()
     return {

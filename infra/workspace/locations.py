@@ -1,4 +1,4 @@
-"""Where the workspace has a named dataset, and a run's results."""
+"""Where a named dataset and a run's results are kept."""
 
 from mood.infra import workspace
 from mood.infra.workspace.terminal import progress
@@ -8,8 +8,10 @@ from ood_models.storage.artifact import Artifact
 
 
 def find_data(name: str, settings: Settings) -> Source:
+    """Resolve a dataset's name or path. Downloads go to the workspace's `datasets` folder."""
     return locate(name, workspace.folder("datasets"), settings.imagenet, progress)
 
 
 def run_folder(run_id: str) -> Artifact:
+    """The folder of the artifact store that holds a run's results."""
     return Artifact(workspace.storage(), f"runs/{run_id}")

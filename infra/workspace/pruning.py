@@ -38,13 +38,13 @@ def _files(artifact: Artifact) -> list[fs.FileInfo]:
 
 
 def sizes() -> dict[str, int]:
-    """Bytes of each kind."""
+    """The bytes that each kind of artifact in CACHED and KEPT takes in the store."""
     store = workspace.storage()
     return {kind: sum(f.size for f in _files(Artifact(store, kind))) for kind in CACHED | KEPT}
 
 
 def prune(older_than_days: float = 0) -> int:
-    """Returns the bytes freed."""
+    """Delete cached artifacts unchanged for `older_than_days`, and return the bytes freed."""
     if any(liveness.runs().values()):
         raise UserError("A run is using this storage. Prune once it has finished.")
     freed, cutoff = 0, time.time() - 86400 * older_than_days

@@ -1,4 +1,4 @@
-"""Talking to whoever runs the flow: the terminal under `mood`, and always Prefect's run log."""
+"""Messages and progress: on the terminal under `mood`, and always in Prefect's run log."""
 
 import logging
 import os
@@ -23,6 +23,8 @@ SECONDS_BETWEEN_LINES = 15
 
 @dataclass(frozen=True)
 class Terminal:
+    """The real standard output and error, and the log file that has taken their place."""
+
     out: Console
     err: Console
     log: Path
@@ -46,7 +48,7 @@ def redirect_output(command: str) -> Terminal:
 
 
 def console(file: object) -> Console:
-    """A console on which users' text is never read as markup."""
+    """A Rich console on `file` that never reads text as markup, since it may be the user's."""
     made = Console(file=file, markup=False, emoji=False, highlight=False)  # type: ignore[arg-type]
     if not made.is_terminal:
         made.width = 160
@@ -56,18 +58,19 @@ def console(file: object) -> Console:
 
 
 def printable(text: str) -> str:
-    """Without the control characters through which a name could drive the terminal."""
+    """The text with control characters replaced, so that a file name cannot drive the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 def notify(message: str) -> None:
+    """Show the message on the terminal, if there is one, and write it to the log."""
     if _terminal:
         _terminal.err.print(printable(message), soft_wrap=True)
     record(message)
 
 
 def record(message: str) -> None:
-    """Write to the log of the current flow or task run, if there is one."""
+    """Log the message: to the current Prefect flow or task run, or else to the `mood` logger."""
     logger: logging.Logger | logging.LoggerAdapter = logging.getLogger("mood")
     if "prefect.context" in sys.modules:
         from prefect import get_run_logger
@@ -78,7 +81,7 @@ def record(message: str) -> None:
     logger.info(message)
 
 
-class _Bars:
+class _ProgressBars:
     """One live display for the bars of all threads, shown while there are any."""
 
     def __init__(self) -> None:
@@ -87,8 +90,9 @@ class _Bars:
 
     @contextmanager
     def add(self, on: Console, description: str, total: int | None) -> Iterator[Advance]:
+        """Show a bar during the block, and yield the function that advances it."""
         with self._lock:
-            display = self._display = self._display or self._new(on)
+            display = self._display = self._display or self._new_display(on)
             display.start()
             bar = display.add_task(printable(description), total=total)
         try:
@@ -101,7 +105,7 @@ class _Bars:
                     self._display = None
 
     @staticmethod
-    def _new(on: Console) -> bars.Progress:
+    def _new_display(on: Console) -> bars.Progress:
         return bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(30),
@@ -115,26 +119,29 @@ class _Bars:
         )
 
 
-_bars = _Bars()
+_bars = _ProgressBars()
 
 
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Advance]:
-    """A bar with the time remaining on a terminal; elsewhere, a line now and then."""
+    """Report a job's progress, yielding a function to call with each number of steps done.
+
+    A terminal shows a bar with the time remaining. Logs and pipes get a line now and then.
+    """
     live = _terminal is not None and _terminal.err.is_terminal
-    tell = record if live else notify
-    started = told = time.monotonic()
+    report = record if live else notify
+    started = reported = time.monotonic()
     done = 0
 
     def count(steps: int) -> None:
-        nonlocal done, told
+        nonlocal done, reported
         done += steps
-        if total and done and time.monotonic() - told > SECONDS_BETWEEN_LINES:
-            told = time.monotonic()
-            left = timedelta(seconds=round((told - started) * max(total - done, 0) / done))
-            tell(f"{description}: {done:,}/{total:,}, {left} remaining")
+        if total and done and time.monotonic() - reported > SECONDS_BETWEEN_LINES:
+            reported = time.monotonic()
+            left = timedelta(seconds=round((reported - started) * max(total - done, 0) / done))
+            report(f"{description}: {done:,}/{total:,}, {left} remaining")
 
-    tell(f"{description}: 0/{total:,}" if total else description)
+    report(f"{description}: 0/{total:,}" if total else description)
     if _terminal and live:
         with _bars.add(_terminal.err, description, total) as move_bar:
 

@@ -1,4 +1,4 @@
-"""One detector seen up close: its scores, its features, and the images that it gets most wrong."""
+"""Figures of one detector: its scores, its features, and the images that it gets most wrong."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,26 +14,26 @@ from ood_models.reports.records import Scored
 from ood_models.storage.artifact import Artifact, make_key
 
 VERSION = 4  # Raise it when a figure changes.
-EXAMPLES, WORST, POINTS = (0.05, 0.5, 0.95), 8, 150
+EXAMPLE_QUANTILES, MISTAKES_SHOWN, TSNE_POINTS = (0.05, 0.5, 0.95), 8, 150
 
 
 @dataclass(frozen=True)
 class Group:
-    """Some rows of a scored set."""
+    """Test images plotted as one series: (N,) rows of `source`, their scores and OOD decisions."""
 
     source: Extracted
     rows: np.ndarray
     scores: np.ndarray
     flagged: np.ndarray
 
-    def ranked(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and scores at these places, counted from the lowest score."""
+    def at_ranks(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and scores at these ranks, where rank 0 has the lowest score."""
         chosen = np.argsort(self.scores)[positions]
         return self.rows[chosen], self.scores[chosen]
 
 
 def groups(scored: Scored) -> dict[str, Group]:
-    """The normal test images first, then each OOD set's; in a sweep, the other classes'."""
+    """The test images by name: the normal ones, then each OOD set or, in a sweep, all others."""
     table, normal = scored.table(), scored.fitting.normal
     scores, flagged, sets = (table[name].to_numpy() for name in ("score", "is_ood", "set"))
     found = {}
@@ -53,7 +53,7 @@ def groups(scored: Scored) -> dict[str, Group]:
 
 
 def cached(scored: list[Scored], draw: Callable[[], Mapping[str, bytes]]) -> dict[str, bytes]:
-    """Drawing takes seconds, which a repeated run should not spend."""
+    """The figures that `draw` returns, cached under `scored`'s keys, as drawing takes seconds."""
     key = make_key(VERSION, [each.artifact.key for each in scored])
     artifact = Artifact(scored[0].artifact.store, f"figures/{key}")
     if not artifact.exists():
@@ -62,17 +62,18 @@ def cached(scored: list[Scored], draw: Callable[[], Mapping[str, bytes]]) -> dic
 
 
 def draw(scored: Scored) -> dict[str, bytes]:
+    """The score histogram and the t-SNE plot as PNGs, by file name."""
     found = groups(scored)
     examples = {}
     for name, group in found.items():
-        rows, scores = group.ranked((np.array(EXAMPLES) * len(group.rows)).astype(int))
+        rows, scores = group.at_ranks((np.array(EXAMPLE_QUANTILES) * len(group.rows)).astype(int))
         shown = thumbnails(group.source.images, rows, scored.fitting.features.pixel_range)
         examples[name] = list(zip(scores, shown, strict=True))
     threshold = scored.artifact.read_json("metrics.json")["threshold"]
     train = scored.fitting.normal_set().features.embeddings
-    points = {"ID train": train[evenly_spaced(len(train), POINTS)]}
+    points = {"ID train": train[evenly_spaced(len(train), TSNE_POINTS)]}
     for name, group in found.items():
-        rows = group.rows[evenly_spaced(len(group.rows), POINTS)]
+        rows = group.rows[evenly_spaced(len(group.rows), TSNE_POINTS)]
         points[name] = group.source.features.embeddings[rows]
     return {
         "scores.png": figures.distributions(
@@ -83,12 +84,12 @@ def draw(scored: Scored) -> dict[str, bytes]:
 
 
 def worst(scored: Scored) -> list[Strip]:
-    """Normal images that were flagged, and OOD images that were not, the surest mistakes first."""
+    """For each group, a strip of its wrongly judged images, the most confident mistakes first."""
     strips = []
     for position, (name, group) in enumerate(groups(scored).items()):
         is_ood, images = position > 0, group.source.images
         wrong = np.flatnonzero(group.flagged != is_ood)
-        shown = wrong[np.argsort(group.scores[wrong] * (1 if is_ood else -1))[:WORST]]
+        shown = wrong[np.argsort(group.scores[wrong] * (1 if is_ood else -1))[:MISTAKES_SHOWN]]
         rows, scores = group.rows[shown], group.scores[shown]
         captions = [
             f"{images.classes[images.labels[r]]}, {s:.3g}"

@@ -14,11 +14,11 @@ from ood_models.reports.tables import Table, percent
 from ood_models.storage.artifact import Artifact, MissingArtifact, parquet_bytes
 
 REPLICATES = "replicates.parquet"
-SAME_IMAGES = ("test_fingerprint", "ood_fingerprints")
+FINGERPRINT_KEYS = ("test_fingerprint", "ood_fingerprints")
 
 
 def replicates(results: Sequence[ClassScores]) -> bytes:
-    """For each detector of each network, the bootstrap replicates of its mean AUROC."""
+    """A Parquet file of each network's and detector's mean AUROC and its bootstrap replicates."""
     parts: dict[tuple[str, str], list[Measurement]] = {}
     for result in results:
         for detector, scored in result.by_detector.items():
@@ -39,7 +39,10 @@ def replicates(results: Sequence[ClassScores]) -> bytes:
 
 
 def compare(runs: Mapping[str, Artifact]) -> Summary:
-    """Every detector of every run against the first run's first."""
+    """Each detector's AUROC in each run, less that of the first run's first detector.
+
+    Every difference gets a paired 95% interval, so the runs must share their test images.
+    """
     rows: list[dict[str, Any]] = []
     tasks, notes = [], []
     for name, run in runs.items():
@@ -49,7 +52,7 @@ def compare(runs: Mapping[str, Artifact]) -> Summary:
             raise UserError(f"{name} is not a finished sweep or benchmark: {error}.") from error
         facts = summary["provenance"]
         parts = [row["name"] for row in summary.get("classes", [])] or list(summary["distance"])
-        tasks.append([parts, *map(facts.get, SAME_IMAGES)])
+        tasks.append([parts, *map(facts.get, FINGERPRINT_KEYS)])
         if tasks[-1] != tasks[0]:
             raise UserError(
                 f"{name} was tested on other images or classes than {next(iter(runs))}, so the "
@@ -71,6 +74,7 @@ def compare(runs: Mapping[str, Artifact]) -> Summary:
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    """The result of `compare` as one table. `brief` has no effect."""
     rows = [
         [
             row["run"][:8],

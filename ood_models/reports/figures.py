@@ -14,7 +14,7 @@ MOST_ANNOTATED, MOST_LABELLED = 20, 60
 WIDTH = 6.5  # inches, at which the text is still readable on a phone
 # Matplotlib's own font lacks most Asian scripts, and it tries another only if that is named.
 _OTHER_SCRIPTS = {"Noto Sans CJK JP", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS"}
-NAME: dict[str, Any] = {
+LABEL_FONT: dict[str, Any] = {
     "parse_math": False,
     "fontfamily": ["DejaVu Sans", *sorted(_OTHER_SCRIPTS & set(get_font_names()))],
 }
@@ -26,7 +26,10 @@ def auroc_matrix(
     columns: Sequence[str],
     values: Sequence[Sequence[float | None]],
 ) -> bytes:
-    """The paper's Table A2 as a heat map. Darker cells are the pairs that are harder to part."""
+    """A heat map of AUROC, normal classes by OOD classes, as in MOOD's Table A2.
+
+    Darker cells are the pairs that are harder to separate. A None is grey.
+    """
     percent = 100 * np.array(values, dtype=float)
     width, height = (3 + 0.42 * min(len(names), 30) for names in (columns, rows))
     figure = Figure(figsize=(width + 1, height), layout="constrained")
@@ -36,11 +39,11 @@ def auroc_matrix(
     image.set_cmap(image.get_cmap().with_extremes(bad="0.85"))
     figure.colorbar(image, label="AUROC (%)", shrink=0.6)
     axes.set(xlabel="OOD class", ylabel="Normal class")
-    axes.set_title(title, **NAME)
+    axes.set_title(title, **LABEL_FONT)
     if len(columns) <= MOST_LABELLED:
         tilted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        axes.set_xticks(range(len(columns)), _short(columns), **NAME, **tilted)
-        axes.set_yticks(range(len(rows)), _short(rows), **NAME)
+        axes.set_xticks(range(len(columns)), _truncate(columns), **LABEL_FONT, **tilted)
+        axes.set_yticks(range(len(rows)), _truncate(rows), **LABEL_FONT)
     if len(columns) <= MOST_ANNOTATED:
         for y, x in np.argwhere(~np.isnan(percent)):
             colour = "white" if percent[y, x] < (low + 100) / 2 else "black"
@@ -51,12 +54,15 @@ def auroc_matrix(
     return _png(figure)
 
 
-def _short(names: Sequence[str]) -> list[str]:
+def _truncate(names: Sequence[str]) -> list[str]:
     return [name if len(name) <= 30 else name[:29] + "…" for name in names]
 
 
 def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
-    """The DML supplement's Figure 1: each half of DML against the collapse that should help it."""
+    """Scatter plots of MaxNorm's AUROC against WFC, and of MaxCosine's against CFC.
+
+    WFC and CFC measure feature collapse. This is Figure 1 of the DML supplement.
+    """
     figure = Figure(figsize=(WIDTH, 5), layout="constrained")
     pairs = ("wfc", "max-norm"), ("cfc", "max-cosine")
     for axes, (measure, detector) in zip(figure.subplots(1, 2), pairs, strict=True):
@@ -68,7 +74,10 @@ def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
 
 
 def roc_curves(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> bytes:
-    """For each name, from its ID and OOD scores. Good detectors differ only at the far left."""
+    """A ROC curve for each name's (ID scores, OOD scores).
+
+    The x axis is logarithmic, since good detectors differ only at the far left.
+    """
     figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
     axes, kept = figure.subplots(), np.linspace(0, 1, 401)
     # From the second colour, since the other figures give the first to the ID set.
@@ -89,7 +98,10 @@ def distributions(
     threshold: float,
     examples: Mapping[str, Sequence[tuple[float, Image.Image]]],
 ) -> bytes:
-    """MOOD's Figure A2: each set's scores, above some of its images at theirs."""
+    """A histogram of each set's scores, above example images placed at their own scores.
+
+    `examples` holds (score, image) pairs for each set. This is MOOD's Figure A2.
+    """
     figure = Figure(figsize=(WIDTH, 3.3 + 0.6 * len(scores)), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.6, 0.6 * len(scores)])
     ends = [*np.concatenate([np.quantile(s, [0.005, 0.995]) for s in scores.values()]), threshold]
@@ -110,25 +122,31 @@ def distributions(
 
 
 def tsne(features: Mapping[str, np.ndarray]) -> bytes:
-    """MOOD's Figure A1. The first set is grey, so that the others keep their colours."""
+    """A t-SNE plot of each set's (N, d) features, as in MOOD's Figure A1.
+
+    The first set is grey, so that the others have the same colours as in the other figures.
+    """
     from sklearn.manifold import TSNE
 
     rows = np.vstack(list(features.values()))
     # A little noise keeps identical features, which t-SNE cannot place, apart.
     rows = rows + np.random.default_rng(0).normal(0, 1e-6, rows.shape)
-    placed = TSNE(
+    coords = TSNE(
         perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0
     ).fit_transform(rows)
     figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
     axes = figure.subplots(subplot_kw={"xticks": [], "yticks": []})
-    for row, part in enumerate(np.split(placed, np.cumsum(list(map(len, features.values())))[:-1])):
+    for row, part in enumerate(np.split(coords, np.cumsum(list(map(len, features.values())))[:-1])):
         axes.scatter(part[:, 0], part[:, 1], s=12, color=f"C{row - 1}" if row else "0.7")
     _legend(figure, axes.collections, features)
     return _png(figure)
 
 
 def reliability(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
-    """Each classifier's accuracy against its confidence. Bins of under 1% are left out."""
+    """A reliability diagram from each classifier's (share, confidence, accuracy) bins.
+
+    Bins with under 1% of the images are left out.
+    """
     figure = Figure(figsize=(WIDTH, 4.3), layout="constrained")
     axes = figure.subplots()
     for bins in curves.values():
@@ -141,13 +159,14 @@ def reliability(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
 
 
 def _legend(figure: Figure, handles: Iterable[Any], names: Iterable[str]) -> None:
-    labels = _short(list(names))
+    """Add a legend below the axes, in as many columns as fit."""
+    labels = _truncate(list(names))
     columns = 75 // (8 + max(map(len, labels)))
     legend = figure.legend(
         list(handles), labels, loc="outside lower center", ncols=columns, fontsize=9, frameon=False
     )
     for text in legend.get_texts():
-        text.set(**NAME)
+        text.set(**LABEL_FONT)
 
 
 def _png(figure: Figure) -> bytes:

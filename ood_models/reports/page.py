@@ -16,12 +16,12 @@ from ood_models.data.imageset import ImageSet
 from ood_models.reports.tables import Table
 
 GENERATOR = b'<meta name="generator" content="mood">'
-THUMBNAIL = 160
+THUMBNAIL_SIDE = 160
 
 
 @dataclass(frozen=True)
 class Strip:
-    """A row of (caption, base64 JPEG). If it `leads`, the first picture is set apart."""
+    """A titled row of (caption, base64 JPEG) pictures. With `leads`, the first is set apart."""
 
     title: str
     pictures: list[tuple[str, str]]
@@ -31,22 +31,23 @@ class Strip:
 def thumbnails(
     images: ImageSet, rows: Iterable[int], pixel_range: PixelRange | None
 ) -> list[Image.Image]:
-    """In the order of `rows`. A file that has gone since it was scored is grey."""
+    """Small copies of the images at `rows`, in that order. A missing or unreadable one is grey."""
     wanted, position = np.unique(np.fromiter(rows, int), return_inverse=True)
-    made = []
+    thumbs = []
     for data in images.take(wanted).encoded():
         try:
-            pixels = decode(data if isinstance(data, bytes) else b"", THUMBNAIL, pixel_range)
-            made.append(Image.fromarray(pixels))
+            pixels = decode(data if isinstance(data, bytes) else b"", THUMBNAIL_SIDE, pixel_range)
+            thumbs.append(Image.fromarray(pixels))
         except UnreadableImage:
-            made.append(Image.new("RGB", (1, 1), "grey"))
-        made[-1].thumbnail((THUMBNAIL, THUMBNAIL))
-    return [made[each] for each in position]
+            thumbs.append(Image.new("RGB", (1, 1), "grey"))
+        thumbs[-1].thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return [thumbs[each] for each in position]
 
 
 def pictures(
     images: ImageSet, rows: Iterable[int], captions: Iterable[str], pixel_range: PixelRange | None
 ) -> list[tuple[str, str]]:
+    """(caption, base64 JPEG thumbnail) for each of `rows`, as a `Strip` holds them."""
     shown = []
     for caption, image in zip(captions, thumbnails(images, rows, pixel_range), strict=True):
         image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
@@ -60,6 +61,7 @@ def render_page(
     figures: Mapping[str, bytes],
     galleries: Mapping[str, Sequence[Strip]] | None = None,
 ) -> bytes:
+    """The page as UTF-8 HTML. `figures` maps captions to PNGs, `galleries` headings to strips."""
     pages = Environment(loader=PackageLoader("ood_models.reports", "."), autoescape=True)
     encoded = {caption: b64encode(png).decode() for caption, png in figures.items()}
     page = pages.get_template("page.html").render(

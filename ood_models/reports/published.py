@@ -6,10 +6,11 @@ from ood_models.data.sources.catalog import IMAGENET30
 from ood_models.data.sources.known_datasets import CIFAR10
 from ood_models.reports.tables import Table, percent
 
-WHOLE = {"cifar": (50_000, 10_000), "imagenet30": (39_000, 3_000), "imagenet": (1_281_167, 50_000)}
+SIZES = {"cifar": (50_000, 10_000), "imagenet30": (39_000, 3_000), "imagenet": (1_281_167, 50_000)}
+"""The train and test image counts of each whole dataset."""
 MOOD, GENERAL_AD = "BEiT-L", "DINOv2-L, 518 px, trained per class"
 
-_A4 = {
+_MOOD_TABLE_A4 = {
     "CSI": 89.6, "Rot+Trans": 79.8, "Geom": 78.7, "Rot": 77.7, "GOAD": 74.5,
     "OC-SVM": 63.1, "DSEBM": 58.8, "ADGAN": 55.2, "DAGMM": 50.6,
 }  # fmt: skip
@@ -18,7 +19,7 @@ ONE_CLASS = {
     "cifar100 standard": [("GeneralAD", GENERAL_AD, 98.4)],
     "cifar100 csi": [
         ("MOOD", MOOD, 94.8),
-        *((name, "MOOD's Table A4", a) for name, a in _A4.items()),
+        *((name, "MOOD's Table A4", a) for name, a in _MOOD_TABLE_A4.items()),
     ],
     "imagenet30": [("MOOD", MOOD, 92.0)],
 }
@@ -70,16 +71,17 @@ MULTI_CLASS = {
 }  # fmt: skip
 
 
-def _images(summary: dict[str, Any], task: str) -> tuple[str, str]:
-    """Ours, marked if it is a subset, and the published runs'."""
-    facts, whole = summary["provenance"], WHOLE.get(task, WHOLE["cifar"])
+def _image_counts(summary: dict[str, Any], task: str) -> tuple[str, str]:
+    """The "train / test" image counts of this run, marked if a subset, and of published runs."""
+    facts, whole = summary["provenance"], SIZES.get(task, SIZES["cifar"])
     ours = facts["train_images"], facts["test_images"]
-    # A tenth may calibrate.
+    # A tenth of the training images may be held out for calibration.
     subset = " (subset)" if ours[0] < 0.89 * whole[0] or ours[1] < whole[1] else ""
     return "{:,} / {:,}".format(*ours) + subset, "{:,} / {:,}".format(*whole)
 
 
 def beside_sweep(summary: dict[str, Any]) -> list[Table]:
+    """A table of a sweep's mean AUROC beside published one-class results; [] if there are none."""
     names, facts = {row["name"] for row in summary["classes"]}, summary["provenance"]
     if names == CIFAR10:
         task = "cifar10"
@@ -89,7 +91,7 @@ def beside_sweep(summary: dict[str, Any]) -> list[Table]:
         task = "imagenet30"
     else:
         return []
-    ours, whole = _images(summary, task)
+    ours, whole = _image_counts(summary, task)
     network = f"{facts['backbone']}, {facts['image_size']} px"
     rows = [
         [f"This run: {d['detector']}", network, ours, percent(d["mean"], "auroc")]
@@ -107,16 +109,15 @@ def beside_sweep(summary: dict[str, Any]) -> list[Table]:
 
 
 def beside_benchmark(summary: dict[str, Any]) -> list[Table]:
+    """A table of the first detector's AUROC beside published results; [] if none are comparable."""
     if (task := summary["provenance"]["known_as"]) not in MULTI_CLASS:
         return []
     network, text = MULTI_CLASS[task]
     header, *lines = (line.split() for line in text.splitlines())
     if not (shared := [name for name in header if name in summary["distance"]]):
         return []
-    (ours, whole), first = (
-        _images(summary, task),
-        summary["results"][: len(summary["distance"])],
-    )
+    ours, whole = _image_counts(summary, task)
+    first = summary["results"][: len(summary["distance"])]
     cells = {row["ood"]: percent(row, "auroc") for row in first}
     rows = [
         [

@@ -26,6 +26,8 @@ LEGEND = (
 
 @dataclass(frozen=True)
 class Table:
+    """A table of results whose cells are already formatted as text."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -35,6 +37,10 @@ class Table:
 
 
 def percent(figures: Mapping[str, Any], key: str) -> str:
+    """Format the metric `key` as a percentage, with ± its deviation over seeds if it has one.
+
+    The key `interval` gives the AUROC's confidence interval.
+    """
     if key == "interval":
         return f"{100 * figures['auroc_low']:.2f}–{100 * figures['auroc_high']:.2f}"
     digits = 2 if key == "auroc" else 1
@@ -52,32 +58,38 @@ def metric_table(
     keys: Sequence[str],
     totals: int,
 ) -> Table:
+    """A table with a row for each (name, metrics) and a column for each of `keys`.
+
+    `first` heads the column of names, and the last `totals` rows are means.
+    """
     cells = [[name, *(percent(figures, key) for key in keys)] for name, figures in rows]
     return Table(title, [first, *(HEADINGS[key] for key in keys)], cells, totals, note=LEGEND)
 
 
 def markdown(tables: Iterable[Table], headline: str, notes: Sequence[str] = ()) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(map(_plain, cells)) + " |"
+    """The headline, notes and tables as one Markdown document."""
 
-    lines = [f"**{_plain(headline)}**", *(f"\n> {_plain(note)}" for note in notes)]
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(map(_escape_md, cells)) + " |"
+
+    lines = [f"**{_escape_md(headline)}**", *(f"\n> {_escape_md(note)}" for note in notes)]
     for table in tables:
         rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|"
-        lines += ["", f"### {_plain(table.title)}", "", line(table.header), rule]
-        lines += [*map(line, table.rows), *(["", _plain(table.note)] if table.note else [])]
+        lines += ["", f"### {_escape_md(table.title)}", "", line(table.header), rule]
+        lines += [*map(line, table.rows), *(["", _escape_md(table.note)] if table.note else [])]
     return "\n".join(lines) + "\n"
 
 
 def latex(tables: Iterable[Table], notes: Sequence[str] = ()) -> str:
-    """Tables for the booktabs package. Each may be copied alone, so each caption has the notes."""
+    """The tables as LaTeX for booktabs. Every caption has the notes, as one may be copied alone."""
 
     def line(cells: Iterable[str]) -> str:
-        return " & ".join(map(_typeset, cells)) + r" \\"
+        return " & ".join(map(_escape_latex, cells)) + r" \\"
 
     lines = []
     for table in tables:
         columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-        caption = _typeset(" ".join([f"{table.title}.", table.note, *notes]))
+        caption = _escape_latex(" ".join([f"{table.title}.", table.note, *notes]))
         lines += [r"\begin{table}", rf"\caption{{{caption}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
         lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
@@ -85,13 +97,15 @@ def latex(tables: Iterable[Table], notes: Sequence[str] = ()) -> str:
 
 
 def exports(tables: Sequence[Table], summary: Mapping[str, Any]) -> dict[str, bytes]:
+    """The tables as Markdown and LaTeX files, by file name."""
     return {
         "tables.md": markdown(tables, summary["headline"], summary["notes"]).encode(),
         "tables.tex": latex(tables, summary["notes"]).encode(),
     }
 
 
-def _typeset(text: str) -> str:
+def _escape_latex(text: str) -> str:
+    """The text on one line, with LaTeX's special characters escaped."""
     named = {
         "\\": "textbackslash",
         "~": "textasciitilde",
@@ -105,18 +119,19 @@ def _typeset(text: str) -> str:
     return " ".join(text.split()).translate(str.maketrans(special | {"[": "{[}", "±": r"$\pm$"}))
 
 
-def _plain(text: str) -> str:
-    """Text that Markdown shows as it is."""
+def _escape_md(text: str) -> str:
+    """The text on one line, with Markdown's special characters escaped."""
     return re.sub(r"[\\`*_\[\]<>|&$~#!]", r"\\\g<0>", " ".join(text.split()))
 
 
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
-    """CSV that a spreadsheet opens in any script, and in which no text runs as a formula."""
+    """The rows as CSV, formulas escaped. A byte-order mark tells spreadsheets that it is UTF-8."""
     out = io.StringIO()
     csv.writer(out).writerows([escape_formula(cell) for cell in row] for row in rows)
     return out.getvalue().encode("utf-8-sig")
 
 
 def escape_formula(cell: Any) -> Any:
-    runs = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
-    return f"'{cell}" if runs else cell
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell

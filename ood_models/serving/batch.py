@@ -25,7 +25,7 @@ from ood_models.settings import ScoreSettings
 from ood_models.storage.artifact import Artifact, json_bytes, make_key
 from ood_models.storage.destination import staging, writing_to
 
-CHUNK, GALLERY, NAMED = 256, 24, 20
+CHUNK, GALLERY_SIZE, MAX_UNREADABLE_NOTES = 256, 24, 20
 COLUMNS = {
     "path": pa.string(),
     "score": pa.float64(),
@@ -37,46 +37,51 @@ COLUMNS = {
 
 @dataclass(frozen=True)
 class Chunk:
+    """Up to CHUNK rows of one input, and the artifact in which their scores are saved."""
+
     images: ImageSet  # the whole input that it is part of
     rows: np.ndarray
-    place: Artifact
+    artifact: Artifact
 
     def scored(self) -> list[Row]:
-        """Kept as JSON: making an Arrow table would import pandas, which CSV output never needs."""
-        return self.place.read_json("scored.json")
+        """Read the saved scores. They are JSON, as making an Arrow table would import pandas."""
+        return self.artifact.read_json("scored.json")
 
 
 def score_files(settings: ScoreSettings, store: str, progress: Progress = silent) -> dict[str, Any]:
-    """Write `settings.out`, and sum it up. `store` caches the features that a gallery needs."""
-    bundle = SavedDetector.load(settings.detector, settings.trust_code)
-    precision = settings.precision or bundle.precision
-    bundle = replace(
-        bundle, tpr=settings.tpr or bundle.tpr, device=settings.device, precision=precision
+    """Score the images at `settings.paths`, write the table `settings.out` and return a summary.
+
+    `store` caches the features that a gallery needs.
+    """
+    detector = SavedDetector.load(settings.detector, settings.trust_code)
+    precision = settings.precision or detector.precision
+    detector = replace(
+        detector, tpr=settings.tpr or detector.tpr, device=settings.device, precision=precision
     )
-    threshold, out = bundle.calibration.threshold(bundle.tpr), _destination(settings.out)
+    threshold, out = detector.calibration.threshold(detector.tpr), _check_output(settings.out)
     if absent := [path for path in settings.paths if not os.path.lexists(Path(path).expanduser())]:
         raise UserError(f"There is no file or folder at: {list_names(absent)}.")
     sets = [read_path(Path(path)) for path in settings.paths]
     if settings.gallery:
         from ood_models.serving.gallery import Gallery
 
-        gallery = Gallery.of(bundle, settings.gallery, settings.normal)
+        gallery = Gallery.of(detector, settings.gallery, settings.normal)
 
-    schema = pa.schema(COLUMNS | ({"class": pa.string()} if bundle.classes else {}))
+    schema = pa.schema(COLUMNS | ({"class": pa.string()} if detector.classes else {}))
     with staging(out) as work:
-        key = bundle.key
+        key = detector.key
         chunks = [
-            Chunk(images, rows, Artifact.at(work) / make_key(key, _state(images.take(rows))))
+            Chunk(images, rows, Artifact.at(work) / make_key(key, _file_state(images.take(rows))))
             for images in sets
             for rows in batched_indices(len(images), CHUNK)
         ]
-        todo = [chunk for chunk in chunks if not chunk.place.exists()]
+        todo = [chunk for chunk in chunks if not chunk.artifact.exists()]
         with writing_to(out):
-            _score(bundle, todo, schema, progress)
-            _assemble(map(Chunk.scored, chunks), schema, work / "whole", out)
+            _score_all(detector, todo, schema, progress)
+            _write_out(map(Chunk.scored, chunks), schema, work / "whole", out)
 
         summary = _summary(chunks, [note for images in sets for note in images.notes])
-        summary |= {"threshold": threshold, "tpr": bundle.tpr, "output": str(out)}
+        summary |= {"threshold": threshold, "tpr": detector.tpr, "output": str(out)}
         summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
         if settings.gallery:
             with writing_to(gallery.file, store):
@@ -85,8 +90,8 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     return summary
 
 
-def _destination(name: str) -> Path:
-    """An earlier table of scores may be replaced, and nothing else."""
+def _check_output(name: str) -> Path:
+    """The absolute output path. Refuses to replace all but an empty file or a table of scores."""
     out = Path(name).expanduser().absolute()
     if out.suffix.lower() not in (".csv", ".parquet"):
         raise UserError(f"--out must name a .csv or .parquet file, not {name!r}.")
@@ -104,8 +109,8 @@ def _destination(name: str) -> Path:
     return out
 
 
-def _state(images: ImageSet) -> list[Any]:
-    """Changes if any of the files does."""
+def _file_state(images: ImageSet) -> list[Any]:
+    """A cache key that changes if any file does: the ids, and the files' sizes and change times."""
     state: list[Any] = [images.ids.tolist()]
     for source in np.unique(images.sources):
         with suppress(OSError):
@@ -114,7 +119,10 @@ def _state(images: ImageSet) -> list[Any]:
     return state
 
 
-def _score(bundle: SavedDetector, todo: list[Chunk], schema: pa.Schema, progress: Progress) -> None:
+def _score_all(
+    detector: SavedDetector, todo: list[Chunk], schema: pa.Schema, progress: Progress
+) -> None:
+    """Score the chunks in one pass, saving each one's rows as soon as it is complete."""
     wanted: dict[ImageSet, list[int]] = {}
     for chunk in todo:
         wanted.setdefault(chunk.images, []).extend(chunk.rows.tolist())
@@ -122,18 +130,19 @@ def _score(bundle: SavedDetector, todo: list[Chunk], schema: pa.Schema, progress
         each.take(np.array(rows)).encoded() for each, rows in wanted.items()
     )
     total = sum(map(len, wanted.values()))
-    with progress("Scoring", total) as advance, closing(bundle.rows(encoded)) as judged:
+    with progress("Scoring", total) as advance, closing(detector.rows(encoded)) as results:
         for chunk in todo:
             rows = []
             for name, row in zip(
-                chunk.images.ids[chunk.rows], islice(judged, len(chunk.rows)), strict=True
+                chunk.images.ids[chunk.rows], islice(results, len(chunk.rows)), strict=True
             ):
                 rows.append(dict.fromkeys(schema.names) | row | {"path": name})
                 advance(1)
-            chunk.place.write({"scored.json": json_bytes(rows)})
+            chunk.artifact.write({"scored.json": json_bytes(rows)})
 
 
-def _assemble(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, out: Path) -> None:
+def _write_out(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, out: Path) -> None:
+    """Write the rows to `unfinished` as Parquet or CSV, then move that file to `out`."""
     if out.suffix.lower() == ".parquet":
         with pq.ParquetWriter(unfinished, schema) as parquet:
             for rows in parts:
@@ -149,23 +158,26 @@ def _assemble(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, o
     unfinished.replace(out)
 
 
-def _rows(chunks: Iterable[Chunk]) -> Iterator[tuple[dict[str, Any], ImageSet, int]]:
+def _scored_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[dict[str, Any], ImageSet, int]]:
+    """Yield each scored row with its image set and its index in that set."""
     for chunk in chunks:
         for row, number in zip(chunk.scored(), chunk.rows.tolist(), strict=True):
             yield row, chunk.images, number
 
 
 def _most_unusual(chunks: list[Chunk]) -> list[tuple[dict[str, Any], ImageSet]]:
-    scored = (each for each in _rows(chunks) if each[0]["error"] is None)
-    top = heapq.nlargest(GALLERY, scored, key=lambda each: each[0]["score"])
+    """The highest-scoring readable images, each as its row and a set of that one image."""
+    scored = (each for each in _scored_rows(chunks) if each[0]["error"] is None)
+    top = heapq.nlargest(GALLERY_SIZE, scored, key=lambda each: each[0]["score"])
     return [(row, images.take(np.array([number]))) for row, images, number in top]
 
 
 def _summary(chunks: list[Chunk], input_notes: list[str]) -> dict[str, Any]:
+    """Counts of all, flagged and unreadable images, with a headline and notes for the user."""
     count, flagged, unreadable, notes = 0, 0, 0, list(dict.fromkeys(input_notes))
-    for row, _, _ in _rows(chunks):
+    for row, _, _ in _scored_rows(chunks):
         count, flagged = count + 1, flagged + bool(row["is_ood"])
-        if row["error"] is not None and (unreadable := unreadable + 1) <= NAMED:
+        if row["error"] is not None and (unreadable := unreadable + 1) <= MAX_UNREADABLE_NOTES:
             notes.append(f"Unreadable: {row['path']} ({row['error']})")
     headline = f"{flagged:,} of {count:,} images are OOD ({100 * flagged / count:.1f}%)"
     return {

@@ -22,30 +22,36 @@ NEIGHBOURS = 4
 
 @dataclass(frozen=True)
 class Gallery:
-    bundle: SavedDetector
+    """The HTML page that `mood score --gallery` writes, and the normal images to search."""
+
+    detector: SavedDetector
     file: Path
     normal: ImageSet
 
     @classmethod
-    def of(cls, bundle: SavedDetector, file: str, normal: str | None) -> Self:
-        """A saved detector holds no training images, only where they were."""
+    def of(cls, detector: SavedDetector, file: str, normal: str | None) -> Self:
+        """Check that `file` may be written, and open the normal images.
+
+        They are those at `normal`, or else the detector's training images that still exist: a saved
+        detector holds only their paths.
+        """
         page = Path(file).expanduser().absolute()
         if page.exists() and not (page.is_file() and GENERATOR in page.read_bytes()):
             raise UserError(f"{page} exists and is not a gallery. Name another file.")
         if normal:
-            return cls(bundle, page, open_images(Source.at(normal), TRAIN))
-        places = [(path, row) for path, row in bundle.normal if Path(path).is_file()]
-        if not places:
+            return cls(detector, page, open_images(Source.at(normal), TRAIN))
+        locations = [(path, row) for path, row in detector.normal if Path(path).is_file()]
+        if not locations:
             raise UserError("The detector's training images are not here. Name some with --normal.")
-        paths, rows = zip(*places, strict=True)
+        paths, rows = zip(*locations, strict=True)
         files, sources = np.unique(paths, return_inverse=True)
         ids = np.array(
-            [Path(p).name + (f"#{row}" if row >= 0 else "") for p, row in places], dtype=object
+            [Path(p).name + (f"#{row}" if row >= 0 else "") for p, row in locations], dtype=object
         )
         images = ImageSet(
             ids, np.zeros(len(ids), int), ("",), tuple(files.tolist()), sources, np.array(rows)
         )
-        return cls(bundle, page, images)
+        return cls(detector, page, images)
 
     def write(
         self,
@@ -54,11 +60,12 @@ class Gallery:
         store: str,
         progress: Progress,
     ) -> str:
-        networks = self.bundle.networks[:1]
-        runtime = choose_runtime(self.bundle.device, self.bundle.precision)
+        """Write the page for the `unusual` (scored row, image) pairs, and return its path."""
+        networks = self.detector.networks[:1]
+        runtime = choose_runtime(self.detector.device, self.detector.precision)
         # A saved detector only claims to be the network that it names, so it may read that
         # network's cached features, but writes to a cache of its own.
-        own = f"{store}/features/{make_key(self.bundle.key, networks[0].weights)}"
+        own = f"{store}/features/{make_key(self.detector.key, networks[0].weights)}"
         if feature_cache(store, networks[0], runtime).missing(self.normal.digests.tolist()):
             extract([self.normal], networks[0], runtime, store := own, progress)
         extract([image for _, image in unusual], networks[0], runtime, own, progress)
