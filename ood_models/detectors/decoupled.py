@@ -1,4 +1,4 @@
-"""MaxLogit parted into a cosine and a norm (Zhang and Xiang 2023), negated as all scores are."""
+"""MaxLogit split into a cosine and a norm (Zhang and Xiang 2023), negated as all scores are."""
 
 from dataclasses import dataclass
 
@@ -12,24 +12,29 @@ LAMBDAS = np.logspace(-2, 3, 21)  # in units of the mean ID norm
 
 
 def max_cosine(features: Features) -> np.ndarray:
+    """(N,) largest cosine between each feature and any class's weights."""
     head = required(features.head, "a classifier's head")
     return np.concatenate([head.cosines(c.embeddings).max(axis=1) for c in features.chunks()])
 
 
 def max_norm(features: Features) -> np.ndarray:
+    """(N,) L2 norm of each feature."""
     return np.concatenate(
         [np.linalg.norm(chunk.embeddings.astype(float), axis=1) for chunk in features.chunks()]
     )
 
 
-def _fresh(features: Features) -> Features:
-    """A network is surer of its training images than of others, so prefer held-out ones."""
+def _prefer_held_out(features: Features) -> Features:
+    """The held-out features if any, else these: a network is overconfident on its training set."""
     return features if features.held_out is None else features.held_out
 
 
 @dataclass
 class MaxCosine(Detector):
-    """The largest cosine between the feature and a class's weights."""
+    """The largest cosine between the feature and a class's weights.
+
+    −max_k cos(h, w_k) (Zhang and Xiang 2023).
+    """
 
     needs = ("head",)
 
@@ -39,7 +44,10 @@ class MaxCosine(Detector):
 
 @dataclass
 class MaxNorm(Detector):
-    """The length of a classifier's raw feature."""
+    """The L2 norm of a classifier's raw feature.
+
+    −‖h‖ (Zhang and Xiang 2023).
+    """
 
     needs = ("head",)
 
@@ -49,15 +57,17 @@ class MaxNorm(Detector):
 
 @dataclass
 class DML(Detector):
-    """λ·MaxCosine + MaxNorm, with λ chosen against Gaussian noise.
+    """Decoupled MaxLogit: λ·MaxCosine + MaxNorm, with λ tuned against Gaussian noise.
 
-    The paper gives no grid. Ours is logarithmic, and a tie goes to its middle.
+    −(λ·max_k cos(h, w_k) + ‖h‖) (Zhang and Xiang 2023), for the λ with the best AUROC of ID images
+    against noise images. The paper gives no grid. Ours is logarithmic, and a tie goes to the middle
+    of the tied values.
     """
 
     needs = ("head", "noise")
 
     def _fit(self, features: Features) -> State:
-        sets = _fresh(features), required(features.noise, "features of noise images")
+        sets = _prefer_held_out(features), required(features.noise, "features of noise images")
         parts = [(max_cosine(each), max_norm(each)) for each in sets]
         grid = LAMBDAS * parts[0][1].mean()
         found = np.array([auroc(*(-(w * cosine + norm) for cosine, norm in parts)) for w in grid])
@@ -70,7 +80,10 @@ class DML(Detector):
 
 @dataclass
 class MCF(Detector):
-    """MaxCosine of DML+'s first network: a cosine head trained with focal loss."""
+    """MaxCosine of DML+'s first network: a cosine head trained with focal loss.
+
+    −max_k cos(h₁, w_k) (Zhang and Xiang 2023).
+    """
 
     needs = ("head", "second")
 
@@ -80,7 +93,10 @@ class MCF(Detector):
 
 @dataclass
 class MNC(Detector):
-    """MaxNorm of DML+'s second network: a cosine head trained with center loss."""
+    """MaxNorm of DML+'s second network: a cosine head trained with center loss.
+
+    −‖h₂‖ (Zhang and Xiang 2023).
+    """
 
     needs = ("head", "second")
 
@@ -92,17 +108,19 @@ class MNC(Detector):
 class DMLPlus(Detector):
     """MCF + MNC, each first divided by its mean on ID images.
 
-    The paper's code takes those means from the ID test set; ours are from held-out images.
+    −(max_k cos(h₁, w_k) / m₁ + ‖h₂‖ / m₂) (Zhang and Xiang 2023). The paper's code takes the means
+    m from the ID test set; ours are from held-out images.
     """
 
     needs = ("head", "second")
 
-    def _parts(self, features: Features) -> np.ndarray:
+    def _terms(self, features: Features) -> np.ndarray:
+        """(N, 2): the first network's largest cosine and the second network's feature norm."""
         other = required(features.second, "a second network")
         return np.stack([max_cosine(features), max_norm(other)], axis=1)
 
     def _fit(self, features: Features) -> State:
-        return {"means": np.abs(self._parts(_fresh(features)).mean(axis=0)).clip(1e-12)}
+        return {"means": np.abs(self._terms(_prefer_held_out(features)).mean(axis=0)).clip(1e-12)}
 
     def _score(self, features: Features) -> np.ndarray:
-        return -(self._parts(features) / self.state["means"]).sum(axis=1)
+        return -(self._terms(features) / self.state["means"]).sum(axis=1)

@@ -15,7 +15,10 @@ SMALLEST_VARIANCE = 1e-12
 def class_means(
     features: Features, rows: Callable[[Features], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The labels that occur, and the (K, d) mean of each one's `rows`."""
+    """The (K,) labels that occur, and the (K, d) mean of each one's features.
+
+    `rows` maps a chunk of features to the (n, d) vectors to average, for instance normalised ones.
+    """
     labels, counts = np.unique(features.labels, return_counts=True)
     sums = np.zeros((len(labels), features.embeddings.shape[1]))
     for chunk in features.chunks():
@@ -27,7 +30,7 @@ def class_means(
 
 @dataclass(frozen=True)
 class Gaussians:
-    """Class means, and the covariance S = XᵀX / N that they share."""
+    """(K, d) class means, and the (d, d) covariance S = XᵀX / N of the class-centred rows X."""
 
     labels: np.ndarray
     means: np.ndarray
@@ -36,6 +39,7 @@ class Gaussians:
 
     @classmethod
     def of(cls, features: Features, rows: Callable[[Features], np.ndarray]) -> Self:
+        """Fit to labelled features. `rows` maps a chunk of them to (n, d) vectors."""
         labels, means = class_means(features, rows)
         scatter, norms = np.zeros((means.shape[1],) * 2), []
         for chunk in features.chunks():
@@ -45,7 +49,7 @@ class Gaussians:
         return cls(labels, means, scatter / len(features), np.concatenate(norms))
 
     def ledoit_wolf(self) -> float:
-        """The shrinkage of Ledoit and Wolf (2004)."""
+        """The shrinkage intensity, from 0 to 1, that Ledoit and Wolf (2004) estimate to be best."""
         n, d = len(self.squared_norms), len(self.covariance)
         total = np.square(self.covariance).sum()
         sampling_error = (np.square(self.squared_norms).mean() - total) / n

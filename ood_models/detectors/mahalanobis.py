@@ -31,7 +31,8 @@ class Mahalanobis(Detector):
     def cross_fits(self) -> bool:
         return self.shrinkage != 0
 
-    def _rows(self, features: Features) -> np.ndarray:
+    def _vectors(self, features: Features) -> np.ndarray:
+        """(N, d) float64 features, L2-normalised if `normalise` is set."""
         return (
             l2_normalise(features.embeddings)
             if self.normalise
@@ -39,14 +40,16 @@ class Mahalanobis(Detector):
         )
 
     def _fit(self, features: Features) -> State:
-        one = Gaussians.of(replace(features, labels=np.zeros(len(features), int)), self._rows)
+        one = Gaussians.of(replace(features, labels=np.zeros(len(features), int)), self._vectors)
         return {"mean": one.means[0], "whitening": one.whitening(self._shrinkage(one))}
 
     def _shrinkage(self, fitted: Gaussians) -> float | None:
+        """The shrinkage with which to whiten `fitted`; None for Ledoit and Wolf's."""
         return self.shrinkage
 
     def _whitened(self, features: Features) -> np.ndarray:
-        centred = self._rows(features) - self.state["mean"]
+        """The features centred and whitened, so that a row's squared length is its distance."""
+        centred = self._vectors(features) - self.state["mean"]
         return centred.astype(np.float32) @ self.state["whitening"]
 
     def _score(self, features: Features) -> np.ndarray:
@@ -61,17 +64,20 @@ class ClassMahalanobis(Mahalanobis):
     """
 
     def _fit(self, features: Features) -> State:
-        classes = Gaussians.of(features, self._rows)
-        whitening, mean = classes.whitening(self.shrinkage), _shares(features) @ classes.means
+        classes = Gaussians.of(features, self._vectors)
+        whitening, mean = classes.whitening(self.shrinkage), _class_shares(features) @ classes.means
         centres = (classes.means - mean) @ whitening
         return {"mean": mean, "whitening": whitening, "centres": centres, "labels": classes.labels}
 
     def _whitened(self, features: Features) -> np.ndarray:
-        """In float64: far-apart classes make the distances small differences of large terms."""
+        """The whitened features as float64.
+
+        Far-apart classes make the distances small differences of large terms.
+        """
         return super()._whitened(features).astype(float)
 
     def _to_centres(self, whitened: np.ndarray) -> np.ndarray:
-        """(N, K) of ‖x − c‖² − ‖x‖², so that no N × K × d array is made."""
+        """(N, K) of ‖x − c‖² − ‖x‖² for each class centre c, made without an N × K × d array."""
         centres = self.state["centres"]
         distances = whitened @ centres.T
         distances *= -2
@@ -83,6 +89,7 @@ class ClassMahalanobis(Mahalanobis):
         return self._to_centres(whitened).min(axis=1) + squared_lengths(whitened)
 
     def nearest_class(self, features: Features) -> np.ndarray:
+        """(N,) label of the class whose mean is nearest to each feature."""
         nearest = [self._to_centres(self._whitened(c)).argmin(axis=1) for c in features.chunks()]
         return self.state["labels"][np.concatenate(nearest)]
 
@@ -91,19 +98,19 @@ class ClassMahalanobis(Mahalanobis):
 class RelativeMahalanobis(ClassMahalanobis):
     """The distance from the nearest class, less the distance from one Gaussian over them all.
 
-    Ren et al. 2021. That Gaussian's covariance is the shrunk Σ plus the class means' own, so
-    directions that do not tell the classes apart cancel exactly. Shrinking the two separately
-    leaves a difference that swamps the score.
+    min_k (h − μ_k)·Σ⁻¹·(h − μ_k)ᵀ − (h − μ₀)·Σ₀⁻¹·(h − μ₀)ᵀ (Ren et al. 2021). Σ₀ is the shrunk Σ
+    plus the class means' own covariance, so directions that do not tell the classes apart cancel
+    exactly. Shrinking the two separately leaves a difference that swamps the score.
     """
 
     def _fit(self, features: Features) -> State:
-        if len(shares := _shares(features)) < 2:
+        if len(shares := _class_shares(features)) < 2:
             raise UserError("A relative distance needs two classes or more. Use mahalanobis.")
         state = super()._fit(features)
         # Once whitened, its covariance is I + V·s²·Vᵀ, whose inverse is I − V·s²/(1 + s²)·Vᵀ.
         weighted = np.sqrt(shares)[:, None] * state["centres"]
-        _, spread, directions = np.linalg.svd(weighted, full_matrices=False)
-        return state | {"between": directions.T * spread / np.hypot(1, spread)}
+        _, singular, directions = np.linalg.svd(weighted, full_matrices=False)
+        return state | {"between": directions.T * singular / np.hypot(1, singular)}
 
     def _score(self, features: Features) -> np.ndarray:
         whitened = self._whitened(features)
@@ -112,5 +119,6 @@ class RelativeMahalanobis(ClassMahalanobis):
         )
 
 
-def _shares(features: Features) -> np.ndarray:
+def _class_shares(features: Features) -> np.ndarray:
+    """(K,) fraction of the images in each class, in label order."""
     return np.unique(features.labels, return_counts=True)[1] / len(features)

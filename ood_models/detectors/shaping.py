@@ -11,12 +11,14 @@ from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
 from ood_models.features.embeddings import Features
 
-MOST_ROWS = 50_000
-LARGEST_EXPONENT = 50  # s₁ / s₂ has no bound once features can be negative.
+MAX_ROWS = 50_000
+MAX_EXPONENT = 50  # s₁ / s₂ has no bound once features can be negative.
 
 
 @dataclass
-class _Shaped(Detector):
+class _ActivationShaping(Detector):
+    """The energy score, −log Σ_k exp(z_k), of the logits z of the features that `_shape` gives."""
+
     needs = ("head",)
 
     percentile: float = 0.9
@@ -33,26 +35,30 @@ class _Shaped(Detector):
         shaped = self._shape(features.embeddings.astype(float))
         return -log_sum_exp(replace(features, embeddings=shaped).logits)
 
-    def _top(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row with all but its largest entries zeroed, and exp(s₁ / s₂): all, over those."""
+    def _prune(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(N, d) rows with entries below the percentile zeroed, and (N, 1) factors exp(s₁ / s₂).
+
+        s₁ is a row's sum before pruning, and s₂ its sum after.
+        """
         width = rows.shape[1]
         dropped = min(round(width * self.percentile), width - 1)
         kept = rows.copy()
         np.put_along_axis(kept, np.argpartition(rows, dropped, axis=1)[:, :dropped], 0, axis=1)
         whole, top = rows.sum(axis=1), kept.sum(axis=1)
         ratio = np.divide(whole, top, out=np.zeros_like(top), where=top != 0)
-        return kept, np.exp(np.minimum(ratio, LARGEST_EXPONENT))[:, None]
+        return kept, np.exp(np.minimum(ratio, MAX_EXPONENT))[:, None]
 
 
 @dataclass
-class ReAct(_Shaped):
+class ReAct(_ActivationShaping):
     """Energy after clipping features at a percentile of the training activations.
 
-    Sun et al. 2021. ID and OOD images are clipped alike; the DML paper's rows clipped only ID.
+    The energy of min(h, c) for that percentile c (Sun et al. 2021). ID and OOD images are clipped
+    alike; the DML paper's rows clipped only ID.
     """
 
     def _fit(self, features: Features) -> State:
-        sample = features.embeddings[evenly_spaced(len(features), MOST_ROWS)]
+        sample = features.embeddings[evenly_spaced(len(features), MAX_ROWS)]
         return {"limit": np.quantile(sample, [self.percentile])}
 
     def _shape(self, rows: np.ndarray) -> np.ndarray:
@@ -60,25 +66,28 @@ class ReAct(_Shaped):
 
 
 @dataclass
-class ASH(_Shaped):
+class ASH(_ActivationShaping):
     """Energy after keeping only each feature's largest entries, scaled up.
 
-    ASH-S (Djurisic et al. 2023), on the pooled feature, as in that paper.
+    ASH-S (Djurisic et al. 2023), on the pooled feature, as in that paper: entries below the
+    percentile become 0 and the rest are multiplied by exp(s₁ / s₂), where s₁ and s₂ are the
+    feature's sums before and after pruning.
     """
 
     def _shape(self, rows: np.ndarray) -> np.ndarray:
-        kept, factor = self._top(rows)
+        kept, factor = self._prune(rows)
         return kept * factor
 
 
 @dataclass
-class SCALE(_Shaped):
+class SCALE(_ActivationShaping):
     """Energy after ASH's scaling without its pruning.
 
-    Xu et al. 2024. A cosine head ignores the scale, and then this is Energy.
+    The energy of h·exp(s₁ / s₂), with s₁ and s₂ as in `ASH` (Xu et al. 2024). A cosine head ignores
+    the scale, and then this is Energy.
     """
 
     percentile: float = 0.85
 
     def _shape(self, rows: np.ndarray) -> np.ndarray:
-        return rows * self._top(rows)[1]
+        return rows * self._prune(rows)[1]

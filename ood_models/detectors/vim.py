@@ -1,4 +1,4 @@
-"""Virtual-logit matching, which joins what the logits see with what they cannot."""
+"""Virtual-logit matching: a score from the logits plus one from the feature's residual."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from ood_models.detectors.logits import log_sum_exp
 from ood_models.errors import UserError
 from ood_models.features.embeddings import Features, required
 
-SAMPLED = 4096
+SAMPLE_SIZE = 4096
 
 
 @dataclass
@@ -32,7 +32,7 @@ class ViM(Detector):
         principal = min(width // 2, 1000) if self.dimensions is None else self.dimensions
         if not 0 <= principal < width:
             raise UserError(f"dimensions must be below the feature's {width}, not {principal}.")
-        sample = features.take(evenly_spaced(len(features), SAMPLED))
+        sample = features.take(evenly_spaced(len(features), SAMPLE_SIZE))
         origin = -np.linalg.lstsq(head.weight.astype(float), head.bias)[0]
         # Centred first, so that float32 holds the small variances beside a far-off origin.
         centre, scatter, total = sample.embeddings.mean(axis=0), np.zeros((width, width)), 0
@@ -53,4 +53,5 @@ class ViM(Detector):
 
 
 def _residual(features: Features, state: State) -> np.ndarray:
+    """(N,) norm of each feature's component outside the principal subspace."""
     return np.linalg.norm((features.embeddings - state["origin"]) @ state["residual"], axis=1)

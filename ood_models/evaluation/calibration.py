@@ -14,19 +14,20 @@ from ood_models.settings import check_tpr
 from ood_models.storage.artifact import Artifact
 
 
-def _exact(rate: float) -> Fraction:
+def _as_fraction(rate: float) -> Fraction:
+    """The rate as the exact fraction that its decimal digits spell."""
     # In floating point 0.95 * 20 may land just above 19, and ceil would then ask for a 20th score.
     return Fraction(str(rate))
 
 
 def images_needed(tpr: float) -> int:
     """The fewest calibration images that can support `tpr`: 19 for 0.95."""
-    return math.ceil(_exact(tpr) / (1 - _exact(tpr)))
+    return math.ceil(_as_fraction(tpr) / (1 - _as_fraction(tpr)))
 
 
 def conformal_rank(count: int, tpr: float) -> int:
     """Which of `count` ascending scores, counted from 1, is the threshold: ⌈(count + 1)·tpr⌉."""
-    return math.ceil((count + 1) * _exact(tpr))
+    return math.ceil((count + 1) * _as_fraction(tpr))
 
 
 def is_rare(counts: np.ndarray) -> np.ndarray:
@@ -35,16 +36,17 @@ def is_rare(counts: np.ndarray) -> np.ndarray:
 
 
 def nearest_mean(features: Features, means: np.ndarray) -> np.ndarray:
-    """(N,) the row of the unit-length `means` that has the largest cosine with each feature."""
+    """(N,) index of the (K, d) unit-length `means` with the largest cosine to each feature."""
     nearest = ((chunk.embeddings @ means.T).argmax(axis=1) for chunk in features.chunks())
     return np.concatenate([np.empty(0, int), *nearest])
 
 
 class Calibration:
-    """The scores of n in-distribution images, each from a detector that was not fitted on it.
+    """Thresholds and p-values from the scores of n held-out in-distribution images.
 
-    Classes that the shared threshold would flag too often also have scores of their own, in
-    `by_class`. Its keys are rows of `means`, and an image belongs to the nearest of those.
+    Each score is from a detector that was not fitted on that image. Classes that the shared
+    threshold would flag too often also have scores of their own, in `by_class`. Its keys are rows
+    of `means`, and an image belongs to the nearest of those.
     """
 
     def __init__(
@@ -77,12 +79,12 @@ class Calibration:
         return max(self.threshold(tpr), float(own[: conformal_rank(len(own), tpr)][-1]))
 
     def p_values(self, scores: np.ndarray) -> np.ndarray:
-        """(1 + the number of calibration scores at least as high) / (n + 1)."""
+        """(N,) conformal p-values: (1 + calibration scores at least as high) / (n + 1)."""
         n = len(self.scores)
         return (1 + n - np.searchsorted(self.scores, scores, side="left")) / (n + 1)
 
     def decide(self, scores: np.ndarray, features: Features, tpr: float) -> dict[str, np.ndarray]:
-        """The columns `score`, `p_value` and `is_ood` for the images with these features."""
+        """The (N,) columns `score`, `p_value` and `is_ood` for the images with these features."""
         p_values, is_ood = self.p_values(scores), scores > self.threshold(tpr)
         if self.means is not None:
             nearest = nearest_mean(features, self.means)
@@ -94,7 +96,7 @@ class Calibration:
         return {"score": scores, "p_value": p_values, "is_ood": is_ood}
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that it holds, as it is stored."""
+        """The arrays that `save` stores: `scores`, and any `means` and each class's scores."""
         own = {str(label): each.scores for label, each in self.by_class.items()}
         return {"scores": self.scores} | ({} if self.means is None else {"means": self.means} | own)
 

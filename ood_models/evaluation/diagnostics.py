@@ -13,13 +13,16 @@ BINS = 15
 
 
 def predicted(features: Features) -> np.ndarray:
-    """The head's class for each image. A pair of networks sums its logits."""
+    """(N,) class that the head predicts for each image. A pair of networks sums its logits."""
     logits = (c.logits + (c.second.logits if c.second else 0) for c in features.chunks())
     return np.concatenate([np.empty(0, int), *(each.argmax(axis=1) for each in logits)])
 
 
 def checked_accuracy(features: Features) -> float:
-    """A classifier's accuracy. Wrong preprocessing or class order gives no error but a low one."""
+    """A classifier's accuracy, or a UserError if that is near chance.
+
+    Wrong preprocessing or class order shows in no other way.
+    """
     accuracy = float(np.mean(predicted(features) == features.labels))
     chance = 1 / len(required(features.head, "a classifier's head").weight)
     if accuracy < chance + 0.1 * (1 - chance):
@@ -32,10 +35,10 @@ def checked_accuracy(features: Features) -> float:
 
 
 def collapse(train: Features) -> dict[str, float]:
-    """WFC and CFC, the DML supplement's equations 2 and 3.
+    """Within-class (WFC) and class-mean (CFC) feature collapse; lower is more collapsed.
 
-    As printed, CFC divides the class means by the norm of all N features, and so depends on N.
-    Ours divides them by their own norm.
+    These are the DML supplement's equations 2 and 3. As printed, CFC divides the class means by the
+    norm of all N features, and so depends on N. Ours divides them by their own norm.
     """
     classes = Gaussians.of(train, lambda chunk: chunk.embeddings.astype(float))
     means, count = classes.means, len(classes.means)
@@ -53,17 +56,17 @@ def collapse(train: Features) -> dict[str, float]:
 
 def reliability(logits: np.ndarray, labels: np.ndarray) -> list[tuple[float, float, float]]:
     """For each occupied bin of confidence: its share of images, mean confidence and accuracy."""
-    confidence, right = softmax(logits).max(axis=1), logits.argmax(axis=1) == labels
+    confidence, correct = softmax(logits).max(axis=1), logits.argmax(axis=1) == labels
     bins = np.ceil(confidence * BINS)
     return [
-        (float(inside.mean()), float(confidence[inside].mean()), float(right[inside].mean()))
+        (float(inside.mean()), float(confidence[inside].mean()), float(correct[inside].mean()))
         for inside in (bins == number for number in np.unique(bins))
     ]
 
 
 def ece(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Expected calibration error."""
-    return sum(share * abs(sure - right) for share, sure, right in reliability(logits, labels))
+    """Expected calibration error of (N, K) logits, over BINS equal-width bins of confidence."""
+    return sum(share * abs(conf - acc) for share, conf, acc in reliability(logits, labels))
 
 
 def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -80,7 +83,11 @@ def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 def confidence(
     held_out: np.ndarray, labels: np.ndarray | None, test: np.ndarray, test_labels: np.ndarray
 ) -> dict[str, Any]:
-    """From logits: accuracy and ECE on `test`, before and after scaling fitted on `held_out`."""
+    """Accuracy, ECE and reliability bins of the (N, K) `test` logits.
+
+    Given the `labels` of the `held_out` logits, also the temperature fitted on them and the test
+    ECE at that temperature.
+    """
     figures = {
         "accuracy": float(np.mean(test.argmax(axis=1) == test_labels)),
         "ece": ece(test, test_labels),
@@ -95,9 +102,10 @@ def confidence(
 def diagnose(
     names: tuple[str, ...], train: Features, held_out: Features, test: Features, labelled: bool
 ) -> dict[str, dict[str, Any]]:
-    """Each network's figures and, for a pair, both ways of joining their logits (section D).
+    """The `confidence` and `collapse` metrics of each network, by its name in `names`.
 
-    Temperature scaling needs `held_out` to be `labelled` with the network's classes.
+    A pair also gets `confidence` for both ways of summing their logits (the DML supplement's
+    section D). Temperature scaling needs `held_out` to be `labelled` with the network's classes.
     """
     sets = [(train, held_out, test)]
     if train.second and held_out.second and test.second:
@@ -108,11 +116,11 @@ def diagnose(
     if len(sets) == 2:
         pairs = list(zip(*logits.values(), strict=True))
         for name, form in {"summed logits": np.asarray, "summed unit logits": l2_normalise}.items():
-            fresh, tested = (form(first) + form(second) for first, second in pairs)  # type: ignore[operator]
-            logits[name] = fresh, tested
+            held, tested = (form(first) + form(second) for first, second in pairs)  # type: ignore[operator]
+            logits[name] = held, tested
     found = {
-        name: confidence(fresh, held_out.labels if labelled else None, tested, test.labels)
-        for name, (fresh, tested) in logits.items()
+        name: confidence(held, held_out.labels if labelled else None, tested, test.labels)
+        for name, (held, tested) in logits.items()
     }
     for name, each in zip(names, sets, strict=True):
         found[name] |= collapse(each[0])

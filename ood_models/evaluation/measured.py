@@ -42,7 +42,7 @@ class Measurement:
     def of(
         cls, groups: Mapping[str, np.ndarray], normal: str, flagged: Mapping[str, np.ndarray]
     ) -> Self:
-        """From each group's scores, and which of its images were flagged.
+        """Measure from each group's (N,) scores and OOD decisions. `normal` names the ID group.
 
         AUROC weighs the OOD groups equally, as the paper does; the rest pool their images.
         """
@@ -61,7 +61,7 @@ class Measurement:
 
     @classmethod
     def mean(cls, parts: Sequence["Measurement"]) -> Self:
-        """Over classes, OOD sets or seeds. Replicates are paired, so they average too."""
+        """Average over classes, OOD sets or seeds. Replicates are paired, so they average too."""
         names = dict.fromkeys(name for part in parts for name in part.against)
         groups = {name for part in parts for name in part.weights}
         return cls(
@@ -72,6 +72,7 @@ class Measurement:
         )
 
     def figures(self) -> dict[str, float]:
+        """The metrics, with the AUROC's 95% interval as `auroc_low` and `auroc_high`."""
         auroc, weight = self.values["auroc"], max(self.weights.values())
         low, high = metrics.interval(
             auroc, np.array(self.replicates), weight * auroc, weight * (1 - auroc)

@@ -10,13 +10,13 @@ REPLICATES, REPLICATES_AT_ONCE = 1000, 50
 
 
 def auroc(normal: np.ndarray, ood: np.ndarray) -> float:
-    """The chance that an OOD image outscores an ID one, a tie counting half."""
+    """AUROC from (N,) ID and (M,) OOD scores: the chance that OOD outscores ID, a tie as half."""
     below, not_above = _ranks(np.sort(normal), ood)
     return float((below + not_above).mean() / (2 * len(normal)))
 
 
 def separation(normal: np.ndarray, ood: np.ndarray) -> dict[str, float]:
-    """The threshold-free metrics other than AUROC.
+    """AUPR and FPR95, each with ID and then with OOD as the positive class.
 
     `fpr95` keeps 95% of ID and counts the OOD let through, as both papers do. `fpr95_ood` catches
     95% of OOD and counts the ID rejected, as OpenOOD and pytorch-ood do.
@@ -34,7 +34,7 @@ def separation(normal: np.ndarray, ood: np.ndarray) -> dict[str, float]:
 
 
 def bootstrap_auroc(groups: Mapping[str, np.ndarray], normal: str) -> np.ndarray:
-    """Replicates of the mean AUROC of `groups[normal]` against each other group.
+    """Bootstrap replicates of the mean AUROC of `groups[normal]` against each other group.
 
     Each group's images are resampled on their own, seeded by the group's name. Two calls on the
     same images therefore draw the same resamples, and their replicates may be averaged or
@@ -43,7 +43,7 @@ def bootstrap_auroc(groups: Mapping[str, np.ndarray], normal: str) -> np.ndarray
     order = np.argsort(groups[normal])
     others = [name for name in groups if name != normal]
     ranks = [_ranks(groups[normal][order], groups[name]) for name in others]
-    draws = [_resamples(name, len(groups[name])) for name in (normal, *others)]
+    draws = [_resample_counts(name, len(groups[name])) for name in (normal, *others)]
     replicates = []
     for normal_counts, *ood_counts in zip(*draws, strict=True):
         share = np.pad(normal_counts[:, order].cumsum(axis=1) / len(order), ((0, 0), (1, 0)))
@@ -69,17 +69,20 @@ def interval(
 
 
 def _ranks(ordered: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each score, how many of the ascending `ordered` are below it, and how many not above."""
     return np.searchsorted(ordered, scores, "left"), np.searchsorted(ordered, scores, "right")
 
 
 def _fpr95(positive: np.ndarray, scores: np.ndarray) -> float:
+    """The false positive rate at the first threshold whose true positive rate reaches 95%."""
     from sklearn.metrics import roc_curve
 
     false, true, _ = roc_curve(positive, scores, drop_intermediate=False)
     return float(false[np.searchsorted(true, 0.95)])
 
 
-def _resamples(name: str, size: int) -> Iterator[np.ndarray]:
+def _resample_counts(name: str, size: int) -> Iterator[np.ndarray]:
+    """Yield (REPLICATES_AT_ONCE, size) counts of each image's draws, seeded by `name`."""
     random = np.random.default_rng(zlib.crc32(name.encode()))
     offsets = size * np.arange(REPLICATES_AT_ONCE)[:, None]
     for _ in range(REPLICATES // REPLICATES_AT_ONCE):

@@ -1,4 +1,4 @@
-"""A model rearranged for inference: the same function, in fewer and quicker steps."""
+"""Faster inference for ViT and BEiT: the same function, with constants folded into the weights."""
 
 from typing import Any
 
@@ -13,10 +13,14 @@ from ood_models.networks.architectures import unfuse_attention
 
 
 def optimise_for_inference(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Module:
-    """On a CPU the weights take the runtime's type. Other devices run under autocast."""
+    """Freeze the model, move it to the runtime's device and swap in faster blocks, in place.
+
+    On a CPU the weights take the runtime's type. Other devices run under autocast. With `gradients`
+    the blocks stay in PyTorch, so that the input can be differentiated.
+    """
     model.requires_grad_(False).to(runtime.device).to(memory_format=torch.channels_last)
     if _is_plain_transformer(model):
-        blocks: list[Any] = [_Block(block) for block in model.blocks]
+        blocks: list[Any] = [_FoldedBlock(block) for block in model.blocks]
         blocks[-1].class_token_only = model.global_pool == "token"
         if runtime.uses_openvino and not gradients:
             from ood_models.inference.openvino_blocks import (
@@ -31,6 +35,7 @@ def optimise_for_inference(model: Any, runtime: Runtime, gradients: bool = False
 
 
 def _is_plain_transformer(model: Any) -> bool:
+    """Whether this is a timm ViT or BEiT with only the standard parts that `_FoldedBlock` knows."""
     kind = type(model)
     if kind is vision_transformer.VisionTransformer:
         usual: tuple[type, ...] = vision_transformer.Block, Attention, Mlp
@@ -53,8 +58,8 @@ def _is_plain_transformer(model: Any) -> bool:
     return True
 
 
-def _folded(linear: Any, scale: Any = None, bias: Any = None) -> nn.Linear:
-    """The layer, changed to give scale·(x·Wᵀ + b)."""
+def _fold_scale(linear: Any, scale: Any = None, bias: Any = None) -> nn.Linear:
+    """Change the layer in place to give scale·(x·Wᵀ + b). `bias`, if given, replaces b."""
     zeros = linear.weight.new_zeros(linear.out_features)
     bias = next(each for each in (bias, linear.bias, zeros) if each is not None)
     if scale is not None:
@@ -64,8 +69,8 @@ def _folded(linear: Any, scale: Any = None, bias: Any = None) -> nn.Linear:
     return linear
 
 
-class _Block(nn.Module):
-    """A ViT's or a BEiT's block, with all that is constant worked out or folded into weights."""
+class _FoldedBlock(nn.Module):
+    """A ViT or BEiT block with scales folded into its weights, and position bias precomputed."""
 
     class_token_only = False  # In the last block, if no other token's output is read.
     position_bias: torch.Tensor | None
@@ -81,17 +86,18 @@ class _Block(nn.Module):
                 position_bias = attention._get_rel_pos_bias()
         else:
             scales = getattr(block.ls1, "gamma", None), getattr(block.ls2, "gamma", None)
-        on_queries = attention.qkv.weight.new_ones(attention.qkv.out_features)
-        on_queries[: attention.proj.in_features] = attention.scale
+        query_scale = attention.qkv.weight.new_ones(attention.qkv.out_features)
+        query_scale[: attention.proj.in_features] = attention.scale
         self.register_buffer("position_bias", position_bias)
         self.heads, self.fused_attn = attention.num_heads, True
         self.norm1, self.norm2 = block.norm1, block.norm2
-        self.qkv = _folded(attention.qkv, on_queries, qkv_bias)
-        self.proj = _folded(attention.proj, scales[0])
-        self.fc1 = _folded(block.mlp.fc1)
-        self.fc2 = _folded(block.mlp.fc2, scales[1])
+        self.qkv = _fold_scale(attention.qkv, query_scale, qkv_bias)
+        self.proj = _fold_scale(attention.proj, scales[0])
+        self.fc1 = _fold_scale(block.mlp.fc1)
+        self.fc2 = _fold_scale(block.mlp.fc2, scales[1])
 
     def forward(self, x: torch.Tensor, shared_rel_pos_bias: None = None) -> torch.Tensor:
+        """(N, tokens, d) to the same shape, or to (N, 1, d) if `class_token_only`."""
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.class_token_only:
             x, q = x[:, :1], q[:, :, :1]

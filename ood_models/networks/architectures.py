@@ -14,7 +14,7 @@ from torch import nn
 from ood_models.errors import UserError, unknown_name
 from ood_models.settings.specs import UserCode, require_trust
 
-OWN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
+BUILTIN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
 """Examples: `wrn-DEPTH-WIDTH` and `vit-DEPTH-WIDTH` take other numbers too."""
 
 TORCHVISION = "torchvision.models:"
@@ -22,8 +22,8 @@ TORCHVISION = "torchvision.models:"
 LOADING_ARGUMENTS = re.compile("pretrained|checkpoint|cache|weights")
 
 
-def own_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
-    """What `create` needs to make one of our 32 px models. None for any other name."""
+def builtin_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
+    """The (architecture, arguments) for `create` if `name` is a 32 px model of ours, else None."""
     if name == "resnet34-32":
         return name, {}
     found = re.fullmatch(r"(wrn|vit)-(\d+)-(\d+)", name)
@@ -42,21 +42,21 @@ def own_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
 
 
 def user_factory(architecture: str) -> UserCode | None:
-    """The code that `create` runs for this name. None for our models, timm's and torchvision's."""
+    """The user's code that `create` runs for this name; None for ours, timm's and torchvision's."""
     if architecture in (TORCHVISION + name for name in torchvision.models.list_models()):
         return None
     return UserCode.parse(architecture, modules=True)
 
 
 def check_stored(architecture: str, args: Mapping[str, Any], trust_code: bool) -> None:
-    """Refuse a description from a file if building it would do more than make a model."""
+    """Refuse a model described in a file if building it would run untrusted code or load files."""
     require_trust(user_factory(architecture), trust_code)
     if loading := [name for name in args if LOADING_ARGUMENTS.search(name)]:
         raise UserError(f"A stored model must not have the argument {loading[0]}.")
 
 
 def create(architecture: str, args: dict[str, Any]) -> nn.Module:
-    """The model, with random weights."""
+    """Build the model with random weights: ours, timm's, torchvision's or a user's factory's."""
     if architecture == "wrn":
         return WideResNet(**args)
     if architecture == "resnet34-32":
@@ -71,9 +71,9 @@ def create(architecture: str, args: dict[str, Any]) -> nn.Module:
         return timm.create_model(architecture, **args)
     factory = code.load()
     try:
-        takes = inspect.signature(factory).parameters.values()
-        counts = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in takes)
-        return factory(**args) if counts else factory()
+        params = inspect.signature(factory).parameters.values()
+        takes_classes = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in params)
+        return factory(**args) if takes_classes else factory()
     except Exception as error:
         raise UserError(
             f"{architecture} must return a model when called with num_classes or with nothing. "
@@ -93,20 +93,24 @@ def load_weights(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
 
 
 def unfuse_attention(model: nn.Module) -> None:
-    """In 16 bits on a CPU, PyTorch's fused kernel takes twice as long as two matmuls."""
+    """Turn off fused attention, which in 16 bits on a CPU takes twice as long as two matmuls."""
     for module in model.modules():
         if hasattr(module, "fused_attn"):
             module.fused_attn = False  # type: ignore[assignment]
 
 
 def _conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Conv2d:
+    """A Kaiming-initialised `side` × `side` convolution with "same" padding and no bias."""
     conv = nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return conv
 
 
 class _Dropout(nn.Dropout):
-    """On a CPU, PyTorch's mask takes 40% of a WRN's step. Ours gets eight values from each draw."""
+    """Dropout for (N, C, H, W) maps that, on a CPU, gets eight mask values from each random draw.
+
+    PyTorch's own mask takes 40% of a WRN's step there. The rate is rounded to a multiple of 1/256.
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not (self.training and 0 < self.p < 0.99 and input.is_cpu):
@@ -118,6 +122,8 @@ class _Dropout(nn.Dropout):
 
 
 class _Block(nn.Module):
+    """A pre-activation residual block: two 3 × 3 convolutions, with dropout between them."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, dropout: float) -> None:
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
@@ -155,7 +161,7 @@ class WideResNet(nn.Module):
         self.fc = nn.Linear(64 * width, num_classes) if num_classes else nn.Identity()
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        """The layers, for timm's layer-wise rate decay."""
+        """Patterns that group the parameters into layers, for timm's layer-wise rate decay."""
         return {"stem": r"^conv1", "blocks": r"^block(\d)\.layer\.(\d+)"}
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

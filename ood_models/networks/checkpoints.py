@@ -1,4 +1,4 @@
-"""A model's weights, out of whatever training code saved around them. No pickled code runs."""
+"""Reading a model's weights from any training script's checkpoint, without running pickled code."""
 
 import pickletools
 import re
@@ -19,18 +19,20 @@ from ood_models.networks.layouts import to_timm_layout
 
 State = dict[str, torch.Tensor]
 AVERAGED = re.compile(r"(?i)(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])")
-USUAL_PLACES = ("", "state_dict.", "model_state_dict.", "model.")  # These win a tie, in order.
+USUAL_PREFIXES = ("", "state_dict.", "model_state_dict.", "model.")  # These win a tie, in order.
 LEGACY_PICKLES = 4  # The old, unzipped format has three short pickles, then the checkpoint's.
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A state dict read from a checkpoint."""
+
     state: State
     averaged: str = ""  # the checkpoint's entry of averaged weights, if those were taken
 
 
 def read_weights(path: Path, wanted: Collection[str], averaged: bool = True) -> Weights:
-    """The part of a checkpoint that has most of the `wanted` names, without its prefix.
+    """Read the part of a checkpoint that has most of the `wanted` names, without its prefix.
 
     If `averaged`, a moving average of that model is preferred, as timm prefers it.
     """
@@ -40,27 +42,29 @@ def read_weights(path: Path, wanted: Collection[str], averaged: bool = True) -> 
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
         matches.update(name[:start] for start in starts if name[start:] in wanted)
     if not matches:  # Another layout, which timm may know how to convert.
-        matches.update(p for p in USUAL_PLACES[1:] if any(name.startswith(p) for name in tensors))
-        return Weights(_below(tensors, next(iter(matches), "")))
+        matches.update(p for p in USUAL_PREFIXES[1:] if any(name.startswith(p) for name in tensors))
+        return Weights(_strip_prefix(tensors, next(iter(matches), "")))
     most = max(matches.values())
     raw = [p for p, count in matches.items() if count == most and not AVERAGED.search(p)]
     # An average may leave out the buffers, which then come from the raw model.
     means = [p for p, count in matches.items() if 2 * count >= most and AVERAGED.search(p)]
-    state = _only_model(tensors, raw, path) if raw else {}
+    state = _select_model(tensors, raw, path) if raw else {}
     if not means or (raw and not averaged):
         return Weights(state)
-    return Weights(state | _only_model(tensors, means, path), means[0].rstrip("."))
+    return Weights(state | _select_model(tensors, means, path), means[0].rstrip("."))
 
 
-def _only_model(tensors: State, prefixes: list[str], path: Path) -> State:
-    if usual := [each for each in USUAL_PLACES if each in prefixes]:
-        return _below(tensors, usual[0])
+def _select_model(tensors: State, prefixes: list[str], path: Path) -> State:
+    """The state dict under one of `prefixes`: a usual one, or the only one. Refuses to guess."""
+    if usual := [each for each in USUAL_PREFIXES if each in prefixes]:
+        return _strip_prefix(tensors, usual[0])
     if len(prefixes) > 1:
         raise UserError(f"{path} holds several models ({list_names(prefixes)}). Save one alone.")
-    return _below(tensors, prefixes[0])
+    return _strip_prefix(tensors, prefixes[0])
 
 
-def _below(tensors: State, prefix: str) -> State:
+def _strip_prefix(tensors: State, prefix: str) -> State:
+    """The tensors under `prefix`, named without it. SWA's counter `n_averaged` is dropped."""
     found = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
     return {k: v for k, v in found.items() if k != "n_averaged"}
 
@@ -76,20 +80,21 @@ def _read_tensors(path: Path) -> State:
             f"{path} is not a readable file of weights ({type(error).__name__}). "
             "Save the model's state_dict() alone, as .safetensors or .pth."
         ) from error
-    return to_timm_layout(dict(_flattened(content)))
+    return to_timm_layout(dict(_flatten(content)))
 
 
-def _flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield (dotted name, tensor) for every tensor in nested mappings."""
     for key, value in content.items():
         # DataParallel and torch.compile put their own names in front of a model's.
         name = prefix + re.sub(r"^(module\.|_orig_mod\.)+|_orig_mod\.", "", str(key))
         if isinstance(value, torch.Tensor):
             yield name, value.detach()
         elif isinstance(value, Mapping):
-            yield from _flattened(value, f"{name}.")
+            yield from _flatten(value, f"{name}.")
 
 
-class _Inert:
+class _Stub:
     """Stands in for every class or function that a checkpoint names, so that none of them runs."""
 
     def __init__(self, *args: object) -> None: ...
@@ -97,15 +102,18 @@ class _Inert:
     def __setstate__(self, state: object) -> None: ...
 
 
-class _InertMapping:
-    """The same for a dictionary's subclass, whose items PyTorch puts only in a real one."""
+class _MappingStub:
+    """Stands in for a subclass of dict, as PyTorch unpickles items only into a real dictionary."""
 
     def __new__(cls, *args: object) -> Any:
         return OrderedDict()
 
 
 def _unpickle(path: Path) -> Any:
-    """Training scripts save their arguments, metrics and settings beside the weights."""
+    """Load a PyTorch file safely, with stubs in place of the classes and functions that it names.
+
+    Training scripts save such objects (arguments, metrics, settings) beside the weights.
+    """
 
     def load(stand_ins: list[Any]) -> Any:
         with safe_globals(stand_ins):
@@ -113,12 +121,13 @@ def _unpickle(path: Path) -> Any:
 
     foreign = get_unsafe_globals_in_checkpoint(path) if is_zipfile(path) else _legacy_globals(path)
     try:
-        return load([(_Inert, name) for name in foreign])
+        return load([(_Stub, name) for name in foreign])
     except UnpicklingError:
-        return load([(_Inert if "numpy" in name else _InertMapping, name) for name in foreign])
+        return load([(_Stub if "numpy" in name else _MappingStub, name) for name in foreign])
 
 
 def _legacy_globals(path: Path) -> list[str]:
+    """The dotted names of the classes and functions in a file of PyTorch's old, unzipped format."""
     with path.open("rb") as file:
         steps = (step for _ in range(LEGACY_PICKLES) for step in pickletools.genops(file))
         return [str(name).replace(" ", ".") for kind, name, _ in steps if kind.name == "GLOBAL"]

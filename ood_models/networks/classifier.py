@@ -1,4 +1,4 @@
-"""A classifier that the user trained, parted into a backbone and a head."""
+"""A classifier that the user trained, split into a backbone and a head."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,10 @@ from ood_models.storage.artifact import Artifact, make_key
 def import_classifier(
     arch: str, checkpoint: str, preprocessing: Preprocessing, classes: Sequence[str], store: str
 ) -> Network:
-    """`arch` is a name, `module:factory` or `file.py:factory`; `classes` are in logit order."""
+    """Load the user's classifier, split off its last linear layer, and save both in `store`.
+
+    `arch` is a name, `module:factory` or `file.py:factory`; `classes` are in logit order.
+    """
     if ":" in arch:
         network = Network(arch, absolute(arch), "", "", preprocessing)
     else:
@@ -41,7 +44,7 @@ def import_classifier(
         raise UserError(
             f"{path} does not fit {arch} with {len(classes)} classes: {reason}"
         ) from error
-    if not _takes(model, preprocessing) and _takes(model, grey := preprocessing.for_grey()):
+    if not _accepts(model, preprocessing) and _accepts(model, grey := preprocessing.for_grey()):
         if len(set(preprocessing.mean)) > 1 or len(set(preprocessing.std)) > 1:
             raise UserError(f"{arch} takes one channel, so --mean and --std take one value.")
         preprocessing = grey
@@ -63,28 +66,32 @@ def import_classifier(
         head_layer=name,
         averaged=weights.averaged,
     )
-    place = Artifact(store, f"networks/{make_key(network, network.identity)}")
-    if not place.exists():
-        return network.save(place, model, head)
-    return replace(network, weights=place, fingerprint=place.read_json(ABOUT)["fingerprint"])
+    artifact = Artifact(store, f"networks/{make_key(network, network.identity)}")
+    if not artifact.exists():
+        return network.save(artifact, model, head)
+    return replace(network, weights=artifact, fingerprint=artifact.read_json(ABOUT)["fingerprint"])
 
 
 @torch.no_grad()
-def _run_on_ramp(model: nn.Module, preprocessing: Preprocessing) -> Any:
+def _dummy_forward(model: nn.Module, preprocessing: Preprocessing) -> Any:
+    """The model's output for a batch of two synthetic images of this input shape."""
     shape = 2, preprocessing.channels, *preprocessing.shape
     return model(torch.linspace(-1, 1, math.prod(shape)).view(shape))
 
 
-def _takes(model: nn.Module, preprocessing: Preprocessing) -> bool:
-    """Whether the model gives a row for each image. One that reshapes its input may give more."""
+def _accepts(model: nn.Module, preprocessing: Preprocessing) -> bool:
+    """Whether the model runs on this input shape and gives one row for each image.
+
+    A model that reshapes its input may run and give more rows.
+    """
     try:
-        return len(_run_on_ramp(model, preprocessing)) == 2
+        return len(_dummy_forward(model, preprocessing)) == 2
     except (RuntimeError, AssertionError, ValueError):
         return False
 
 
 def _last_layer(model: nn.Module, arch: str, preprocessing: Preprocessing) -> tuple[str, nn.Linear]:
-    """The linear layer whose output is the model's, found by running it."""
+    """The name and module of the linear layer whose output is the model's, found by running it."""
     layers = {layer: name for name, layer in model.named_modules() if type(layer) is nn.Linear}
     calls: list[tuple[nn.Linear, torch.Tensor]] = []
     hooks = [
@@ -92,7 +99,7 @@ def _last_layer(model: nn.Module, arch: str, preprocessing: Preprocessing) -> tu
         for layer in layers
     ]
     try:
-        logits = _run_on_ramp(model, preprocessing)
+        logits = _dummy_forward(model, preprocessing)
     except (RuntimeError, AssertionError, ValueError) as error:
         raise UserError(f"{arch} cannot take {preprocessing.sides} px images: {error}") from error
     for hook in hooks:

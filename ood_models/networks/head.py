@@ -12,7 +12,10 @@ COSINE_SCALE = 40.0
 
 
 class HeadLayer(nn.Module):
-    """`Head.logits` with gradients. Always float32: detectors read small differences in logits."""
+    """A trainable `Head`: (N, d) features to (N, K) logits.
+
+    It always runs in float32, since detectors read small differences in logits.
+    """
 
     def __init__(self, head: Head) -> None:
         super().__init__()
@@ -22,6 +25,7 @@ class HeadLayer(nn.Module):
 
     @classmethod
     def random(cls, classes: int, width: int, kind: HeadKind) -> Self:
+        """A randomly initialised head for `classes` classes and features of `width` dimensions."""
         # Small weights let a linear head start out neutral. A cosine head ignores their length,
         # and its gradient grows as they shrink.
         weight = torch.randn(classes, width) * (0.01 if kind == "linear" else width**-0.5)
@@ -36,5 +40,6 @@ class HeadLayer(nn.Module):
             return self.scale * rows @ weight.T + self.bias
 
     def arrays(self) -> Head:
+        """The current weights as a NumPy `Head`."""
         weight, bias = (each.detach().cpu().numpy() for each in (self.weight, self.bias))
         return Head(weight, bias, self.kind, self.scale)

@@ -39,7 +39,10 @@ _RENAMED = {
 
 
 def to_timm_layout(state: State) -> State:
-    """The backbone of a DINOv2, BEiT or ViT from the transformers library; others unchanged."""
+    """Convert a transformers-library DINOv2, BEiT or ViT to timm's names; others are unchanged.
+
+    Only the backbone is kept.
+    """
     prefixes = [name.removesuffix(_FIRST_LAYER) for name in state if name.endswith(_FIRST_LAYER)]
     if len(prefixes) != 1:
         return state
@@ -63,7 +66,7 @@ def to_timm_layout(state: State) -> State:
 
 
 def transformers_architecture(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The timm model and its arguments, for the `config.json` of the transformers library."""
+    """The timm model name and arguments that match a transformers-library `config.json`."""
     kind = config["model_type"]
     if kind not in TRANSFORMERS_MODELS:
         raise unknown_name("model_type in config.json:", kind, TRANSFORMERS_MODELS)

@@ -16,15 +16,16 @@ from ood_models.data.decoding.depth import BY_SAMPLE_TYPE, PixelRange
 from ood_models.data.imageset import Encoded
 
 CIFAR_SIZED = 64
-DCT_SMALLEST = 32  # Smaller images are mostly edges, beside which cosines ring.
+DCT_MIN_SIDE = 32  # Smaller images are mostly edges, beside which cosines ring.
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """By default the whole image is scaled to `size` × `size`, so that no part of it is lost.
+    """A network's input size, resizing and normalisation.
 
-    With `crop`, the papers' way: the short side goes to 256/224 of `size`, or just to `size` for
-    a CIFAR-sized network, then a centre crop.
+    By default the whole image is scaled to `size` × `size`, so that no part of it is lost. With
+    `crop`, the papers' way: the short side goes to 256/224 of `size`, or just to `size` for a
+    CIFAR-sized network, then a centre crop.
 
     The interpolation `dct` enlarges CIFAR-sized images by their cosine series, which leaves no
     trace of the pixel grid. It is bicubic for all others.
@@ -58,7 +59,7 @@ class Preprocessing:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The fields for a key. Unused options stay out, so that adding one changes no key."""
+        """The fields for a cache key. Unused options stay out, so adding one changes no key."""
         unused = {"width": None, "channels": 3, "pixel_range": self.pixel_range}
         if self.has_own_range:
             del unused["pixel_range"]
@@ -66,6 +67,7 @@ class Preprocessing:
 
     @property
     def notes(self) -> list[str]:
+        """A message for the user about the learned pixel range, if there is one."""
         if not (self.pixel_range and self.has_own_range):
             return []
         return [
@@ -73,16 +75,21 @@ class Preprocessing:
         ]
 
     def for_grey(self) -> Self:
+        """A copy for a network that takes one channel."""
         return replace(self, channels=1, mean=self.mean[:1], std=self.std[:1])
 
     @property
     def scaled_side(self) -> int:
+        """The height to which images are scaled before the centre crop."""
         return round(self.size * 256 / 224) if self.crop and self.size > CIFAR_SIZED else self.size
 
     def read(
         self, images: Iterable[Encoded], side: int | None = None
     ) -> tuple[torch.Tensor, dict[int, UnreadableImage]]:
-        """`squares` of encoded images. An unreadable one is black, and listed by its position."""
+        """Decode and resize images to a uint8 batch as `squares` does, by default at `scaled_side`.
+
+        Also returns the error of each unreadable image by its position. Those images are black.
+        """
         failures: dict[int, UnreadableImage] = {}
 
         def decoded() -> Iterator[np.ndarray]:
@@ -98,7 +105,10 @@ class Preprocessing:
         return self.squares(decoded(), side or self.scaled_side), failures
 
     def squares(self, images: Iterable[np.ndarray], side: int) -> torch.Tensor:
-        """(height, width, 3) uint8 arrays of any sizes to one (N, 3, side, side) uint8 batch."""
+        """Resize (H, W, 3) uint8 arrays of any sizes to one (N, 3, side, side) uint8 batch.
+
+        If `width` is set, `side` is the batch's height and its width is in proportion.
+        """
         held = []
         for array in images:
             image = torch.from_numpy(array).permute(2, 0, 1)
@@ -113,21 +123,24 @@ class Preprocessing:
         return torch.cat([self.scale(run, side) for run in runs])
 
     def scale(self, images: torch.Tensor, side: int) -> torch.Tensor:
+        """Resize (…, 3, H, W) uint8 images to the height `side` and the input's aspect ratio."""
         shortest, longest = sorted(images.shape[-2:])
-        small = shortest >= DCT_SMALLEST and longest <= min(CIFAR_SIZED, side - 1)
+        small = shortest >= DCT_MIN_SIDE and longest <= min(CIFAR_SIZED, side - 1)
         if self.interpolation == "dct" and small and not self.width:
-            return _enlarge(images, side)
+            return _dct_enlarge(images, side)
         mode = InterpolationMode(self.interpolation.replace("dct", "bicubic"))
         return transforms.resize(images, self._shape_at(side), mode)
 
     def _shape_at(self, height: int) -> list[int]:
+        """[height, width] at this height and the input's aspect ratio."""
         return [round(each * height / self.size) for each in self.shape]
 
     def centre(self, batch: torch.Tensor) -> torch.Tensor:
+        """Centre-crop an (N, 3, H, W) batch to the input's shape."""
         return transforms.center_crop(batch, list(self.shape))
 
     def normalise(self, batch: torch.Tensor) -> torch.Tensor:
-        """Pixels from 0 to 255 to float32 with the weights' own mean and deviation."""
+        """Standardise (N, 3, H, W) pixels from 0 to 255, giving (N, channels, H, W) float32."""
         if self.channels == 1:
             batch = transforms.rgb_to_grayscale(batch.float())
         mean, std = (
@@ -137,18 +150,19 @@ class Preprocessing:
         return (batch / 255).sub_(mean).div_(std)
 
 
-def _enlarge(images: torch.Tensor, side: int) -> torch.Tensor:
+def _dct_enlarge(images: torch.Tensor, side: int) -> torch.Tensor:
+    """Enlarge (…, H, W) uint8 images to (…, side, side) by cosine interpolation."""
     # In float32, the batch's size could decide which way a pixel is rounded.
     pixels = images.float() if images.is_mps else images.double()
-    down, across = (_cosine_series(each, side).to(pixels) for each in images.shape[-2:])
+    down, across = (_dct_matrix(each, side).to(pixels) for each in images.shape[-2:])
     return (down @ pixels @ across.T).round_().clamp_(0, 255).byte()
 
 
 @cache
-def _cosine_series(known: int, wanted: int) -> torch.Tensor:
-    """(wanted, known): from pixels to the sum of cosines through them, at the new centres."""
-    at_known, at_wanted = (
-        np.cos(np.pi * np.outer((np.arange(count) + 0.5) / count, np.arange(known)))
-        for count in (known, wanted)
+def _dct_matrix(old: int, new: int) -> torch.Tensor:
+    """The (new, old) matrix that resamples `old` pixels to `new` along their cosine series."""
+    at_old, at_new = (
+        np.cos(np.pi * np.outer((np.arange(count) + 0.5) / count, np.arange(old)))
+        for count in (old, new)
     )
-    return torch.from_numpy(at_wanted @ np.linalg.inv(at_known))
+    return torch.from_numpy(at_new @ np.linalg.inv(at_old))

@@ -11,7 +11,7 @@ import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
 
 from ood_models.errors import UntrustedCode, UserError, unknown_name
-from ood_models.networks.architectures import OWN, check_stored, create, own_architecture
+from ood_models.networks.architectures import BUILTIN, builtin_architecture, check_stored, create
 from ood_models.networks.layouts import transformers_architecture
 from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
@@ -28,10 +28,10 @@ from ood_models.storage.artifact import Artifact, make_key
 
 # DINOv2 was released at 518 px, but trained mostly at 224, which costs a seventh.
 DINOV2_SIZE = 224
-SMALLEST_GRID = 4
+MIN_PATCHES_PER_SIDE = 4
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 IMAGENET_CLASS_COUNTS = (1000, 11221, 11821, 21841, 21843)
-FOR_32_PX = Preprocessing(32, (0.5, 0.5, 0.5), (0.25, 0.25, 0.25), crop=True)
+CIFAR_INPUT = Preprocessing(32, (0.5, 0.5, 0.5), (0.25, 0.25, 0.25), crop=True)
 
 
 def resolve_network(
@@ -41,25 +41,26 @@ def resolve_network(
     crop: bool = False,
     progress: Progress = silent,
 ) -> Network:
-    """`backbone` is a timm name, a model that timm or transformers saved, or one that we trained.
+    """The Network for `backbone`: a timm name, a model saved by timm or transformers, or ours.
 
-    `checkpoint` replaces its weights. Everything is checked before anything is downloaded.
+    `checkpoint` replaces its weights. The name and image size are checked before timm's weights are
+    downloaded.
     """
     path = Path(backbone).expanduser().absolute()
     name = backbone.removeprefix("hf-hub:").removeprefix("timm/")
     weights = Path(checkpoint).expanduser().absolute() if checkpoint else None
     args: dict[str, Any]
     if timm.is_model(name):
-        architecture, config, args = name, _config(name), {}
+        architecture, config, args = name, _timm_cfg(name), {}
     elif "://" in backbone or (path / ABOUT).is_file():
-        return _trained(backbone, checkpoint, image_size)
+        return _load_trained(backbone, checkpoint, image_size)
     else:
         path = path if path.exists() else _hub_folder(backbone, progress)
         architecture, config, args = _read_config(path)
         files = (path, path / WEIGHTS, path / "pytorch_model.bin")
         weights = weights or next(filter(Path.is_file, files), path / WEIGHTS)
 
-    preprocessing, args = _input(architecture, config, args, image_size, crop)
+    preprocessing, args = _input_setup(architecture, config, args, image_size, crop)
     _check_size(architecture, preprocessing.size, config["input_size"][-1], args)
     own_file, classes = weights is not None, config.get("num_classes")
     if weights is None:
@@ -90,7 +91,10 @@ def resolve_network(
 
 
 def _hub_folder(backbone: str, progress: Progress) -> Path:
-    """A model on Hugging Face. Without `hf-hub:` it must be cached, so a typo is sent nowhere."""
+    """The local folder of a Hugging Face model, downloaded if need be.
+
+    Without the prefix `hf-hub:` the model must already be cached, so that a typo is sent nowhere.
+    """
     repo = backbone.removeprefix("hf-hub:")
     is_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.startswith("timm/")
     if not is_repo:
@@ -105,30 +109,32 @@ def _hub_folder(backbone: str, progress: Progress) -> Path:
 
 
 def describe(arch: str, image_size: int | None = None, crop: bool = False) -> Network:
-    """One of our architectures or timm's, as yet without weights."""
-    if own := own_architecture(arch):
+    """A Network without weights, for one of our architectures or timm's."""
+    if own := builtin_architecture(arch):
         architecture, args = own
-        preprocessing = replace(FOR_32_PX, size=image_size or FOR_32_PX.size)
+        preprocessing = replace(CIFAR_INPUT, size=image_size or CIFAR_INPUT.size)
         if "img_size" in args:
-            _check_size(architecture, preprocessing.size, FOR_32_PX.size, args)
+            _check_size(architecture, preprocessing.size, CIFAR_INPUT.size, args)
             args["img_size"] = preprocessing.size
     elif timm.is_model(arch):
         architecture = arch
-        preprocessing, args = _input(arch, _config(arch), {}, image_size, crop)
+        preprocessing, args = _input_setup(arch, _timm_cfg(arch), {}, image_size, crop)
     else:
-        raise unknown_name("architecture", arch, [*OWN, *timm.list_models()])
+        raise unknown_name("architecture", arch, [*BUILTIN, *timm.list_models()])
     return Network(arch, architecture, "", "", preprocessing, args)
 
 
 def random_network(described: Network, seed: int, store: str) -> Network:
+    """`described` with random weights from `seed`, saved in `store` or reused from there."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         model = create(described.architecture, described.model_args | {"num_classes": 0})
-    place = Artifact(store, f"networks/{make_key(described, seed)}")
-    return Network.load(place) if place.exists() else described.save(place, model)
+    artifact = Artifact(store, f"networks/{make_key(described, seed)}")
+    return Network.load(artifact) if artifact.exists() else described.save(artifact, model)
 
 
-def _trained(location: str, checkpoint: str | None, image_size: int | None) -> Network:
+def _load_trained(location: str, checkpoint: str | None, image_size: int | None) -> Network:
+    """Load a network that we saved. Refuses another checkpoint or image size, and foreign code."""
     try:
         network = Network.load(Artifact.at(location))
     except OSError as error:
@@ -146,9 +152,10 @@ def _trained(location: str, checkpoint: str | None, image_size: int | None) -> N
     return replace(network, name=location)
 
 
-def _input(
+def _input_setup(
     architecture: str, config: dict[str, Any], args: dict[str, Any], size: int | None, crop: bool
 ) -> tuple[Preprocessing, dict[str, Any]]:
+    """The preprocessing for timm's `config`, and `args` with `img_size` if the model needs it."""
     native = config["input_size"][-1]
     size = size or (min(native, DINOV2_SIZE) if "dinov2" in architecture else native)
     mean, std = tuple(config["mean"]), tuple(config["std"])
@@ -156,7 +163,8 @@ def _input(
     return preprocessing, (args | {"img_size": size} if config.get("fixed_input_size") else args)
 
 
-def _config(name: str) -> dict[str, Any]:
+def _timm_cfg(name: str) -> dict[str, Any]:
+    """timm's pretrained configuration for `name`: input size, mean, deviation, hub id and more."""
     try:
         config = get_pretrained_cfg(name)
     except RuntimeError:
@@ -166,7 +174,7 @@ def _config(name: str) -> dict[str, Any]:
 
 
 def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The architecture, timm's description of its input and head, and its arguments."""
+    """From a saved model's `config.json`: its architecture, timm configuration and arguments."""
     file = (path.parent if path.is_file() else path) / CONFIG
     try:
         saved = json.loads(file.read_bytes())
@@ -184,12 +192,12 @@ def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
         raise unknown_name(f"architecture in {file}:", architecture, timm.list_models())
     check_stored(architecture, args := saved.get("model_args", {}), trust_code=False)
     head = {"num_classes": saved.get("num_classes")} if "num_classes" in saved else {}
-    config = _config(architecture) | {"num_classes": 0} | saved.get("pretrained_cfg", {}) | head
+    config = _timm_cfg(architecture) | {"num_classes": 0} | saved.get("pretrained_cfg", {}) | head
     return architecture, config, args
 
 
 def _as_timm_config(saved: dict[str, Any], processor: Path) -> dict[str, Any]:
-    """From the transformers library's `config.json`, and its image processor's if there is one."""
+    """Convert a transformers `config.json`, and its image processor's if any, to timm's form."""
     architecture, args = transformers_architecture(saved)
     given = json.loads(processor.read_bytes()) if processor.is_file() else {}
     config = {key: given[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in given}
@@ -202,6 +210,7 @@ def _as_timm_config(saved: dict[str, Any], processor: Path) -> dict[str, Any]:
 
 
 def _check_size(architecture: str, size: int, native: int, args: dict[str, Any]) -> None:
+    """Refuse an image size that is too small for the model, or not a multiple of its patch size."""
     if size == native:
         return
     if architecture.startswith("beit") and size < native:
@@ -211,7 +220,7 @@ def _check_size(architecture: str, size: int, native: int, args: dict[str, Any])
         )
     named = re.search(r"patch(\d+)", architecture)
     patch = args.get("patch_size") or (int(named[1]) if named else None)
-    smallest = min(native, SMALLEST_GRID * patch if patch else 32)
+    smallest = min(native, MIN_PATCHES_PER_SIDE * patch if patch else 32)
     if size < smallest:
         raise UserError(f"{architecture} needs --image-size {smallest} or more.")
     if patch and size % patch:
