@@ -1,4 +1,4 @@
-"""Getting through many rows: in parts, in a sample, or with threads working ahead."""
+"""Helpers for working through many rows: batches, even samples and prefetching."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,24 +12,27 @@ R = TypeVar("R")
 
 
 def batched_indices(count: int, size: int) -> list[np.ndarray]:
-    """The numbers of `count` rows, `size` at a time."""
+    """The indices 0 to `count` - 1, in consecutive batches of at most `size`."""
     return np.split(np.arange(count), range(size, count, size))
 
 
 def evenly_spaced(count: int, most: int) -> np.ndarray:
-    """The numbers of at most `most` evenly spaced rows."""
+    """At most `most` evenly spaced indices into `count` rows, in ascending order."""
     kept = min(count, most)
     return np.arange(kept) * count // kept
 
 
 def prefetch_map(
-    pool: Executor, work: Callable[[T], R], items: Iterable[T], by: int
+    pool: Executor, work: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Iterator[R]:
-    """`pool.map`, which itself would take in every item at once."""
+    """Yield `work(item)` for each item in order, with `ahead` more submitted to `pool`.
+
+    `pool.map` would consume all the items at once.
+    """
     pending: deque[Future[R]] = deque()
     for item in items:
         pending.append(pool.submit(work, item))
-        if len(pending) > by:
+        if len(pending) > ahead:
             yield pending.popleft().result()
     for future in pending:
         yield future.result()

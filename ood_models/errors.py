@@ -38,6 +38,7 @@ def list_names(names: Iterable[str], limit: int = 12) -> str:
 
 
 def list_with_reasons(reasons: Mapping[str, str]) -> str:
+    """Format as `name (reason), ...` for a message, showing at most five."""
     return list_names((f"{name} ({why})" for name, why in reasons.items()), 5)
 
 

@@ -1,4 +1,4 @@
-"""How long jobs report progress without knowing who is watching."""
+"""The callback through which long jobs report progress to any display."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,4 +10,5 @@ Progress = Callable[[str, int | None], AbstractContextManager[Advance]]
 
 @contextmanager
 def silent(description: str, total: int | None) -> Iterator[Advance]:
+    """A `Progress` that shows nothing."""
     yield lambda steps: None

@@ -1,4 +1,4 @@
-"""From what the user typed as DATA to training and test images."""
+"""Resolving a dataset's name or path to its training and test images."""
 
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -9,17 +9,13 @@ import numpy as np
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.catalog import CATALOG, IMAGENET30
 from ood_models.data.sources.choose_split import list_split
-from ood_models.data.sources.folders import (
-    file_set,
-    find_images,
-)
+from ood_models.data.sources.folders import file_set, find_images
 from ood_models.data.sources.imagenet30 import cut_imagenet30
 from ood_models.data.sources.listing import UNLABELLED, Listing
-from ood_models.data.sources.lists import LISTS, list_table
-from ood_models.data.sources.names import class_name, text
+from ood_models.data.sources.lists import LIST_SUFFIXES, list_table
+from ood_models.data.sources.names import class_name, path_text
 from ood_models.data.sources.parquet import is_parquet, list_parquet, read_schema
-from ood_models.data.sources.verdicts import by_verdict, without_anomalous
-from ood_models.data.sources.verdicts import part_normal as part_normal
+from ood_models.data.sources.verdicts import divide_by_verdict, without_anomalous
 from ood_models.errors import UserError, list_names
 from ood_models.progress import Progress, silent
 
@@ -37,12 +33,15 @@ class Source:
 
     @classmethod
     def at(cls, name: str) -> "Source":
-        path = _existing(name)
+        """The dataset at a path, named after the folder or the file's stem."""
+        path = _existing_path(name)
         return cls(class_name(path.stem if path.is_file() else path.name), path)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A dataset's labelled training and test images."""
+
     name: str
     train: ImageSet
     test: ImageSet
@@ -50,21 +49,26 @@ class Dataset:
 
     @property
     def is_imagenet30(self) -> bool:
+        """Whether the training classes are exactly ImageNet-30's, by name or by WordNet id."""
         return set(self.train.classes) in (set(IMAGENET30), set(IMAGENET30.values()))
 
 
 def locate(
     data: str, downloads: Path, imagenet: str | None = None, progress: Progress = silent
 ) -> Source:
-    """Find a built-in name, downloading it below `downloads` if need be, or a folder."""
+    """Resolve a built-in dataset's name or a path, downloading below `downloads` if need be.
+
+    `imagenet` is the folder of the user's own copy, for `imagenet` and `imagenet30`.
+    """
     if data in CATALOG:
         if imagenet and data.startswith("imagenet"):
-            return Source(data, _existing(imagenet))
+            return Source(data, _existing_path(imagenet))
         return Source(data, CATALOG[data].fetch(downloads / data, progress))
     return Source.at(data)
 
 
-def _existing(name: str) -> Path:
+def _existing_path(name: str) -> Path:
+    """The absolute path. If it does not exist, the error suggests a built-in dataset."""
     folder = Path(name).expanduser().resolve()
     if not folder.exists():
         near = get_close_matches(name, CATALOG, n=1)
@@ -75,32 +79,34 @@ def _existing(name: str) -> Path:
 
 def open_dataset(source: Source, superclasses: str | None = None) -> Dataset:
     """List both splits. With `superclasses`, files that have coarse labels are grouped by them."""
-    train, test = (_list_split(source, split, or_whole=False) for split in (TRAIN, TEST))
+    train, test = (_list_split(source, split, allow_unsplit=False) for split in (TRAIN, TEST))
     if superclasses and _has_coarse_labels(train):
         if not _has_coarse_labels(test):
             raise UserError(
                 f"{test.origin} must be Parquet with a coarse_label, as the training data is."
             )
-        grouped = (_grouped(source, split, superclasses) for split in (TRAIN, TEST))
+        grouped = (_by_superclass(source, split, superclasses) for split in (TRAIN, TEST))
         return Dataset(source.name, next(grouped), next(grouped), superclasses)
-    return Dataset(source.name, _checked(source, train, True), _checked(source, test, True))
+    return Dataset(
+        source.name, _final_images(source, train, True), _final_images(source, test, True)
+    )
 
 
 def open_images(
     source: Source, split: tuple[str, ...], labelled: bool = False, keep_anomalous: bool = False
 ) -> ImageSet:
-    """A dataset's TRAIN or TEST split or, where there are no splits, all the images there.
+    """A dataset's TRAIN or TEST split or, where there are no splits, all its images.
 
-    TRAIN is taken for normal images, and so lacks classes named `anomaly`, `defect` and the like,
-    unless they are classes to learn: pass `keep_anomalous`, or ask for `labelled` images.
+    TRAIN is assumed to be normal data, so classes named `anomaly`, `defect` and the like are left
+    out. If they are classes to learn, pass `keep_anomalous` or ask for `labelled` images.
     """
-    images = _checked(source, _list_split(source, split), labelled)
+    images = _final_images(source, _list_split(source, split), labelled)
     as_normal = split == TRAIN and not (labelled or keep_anomalous)
     return without_anomalous(images) if as_normal else images
 
 
 def read_path(path: Path) -> ImageSet:
-    """Every image that a path stands for, whatever its split or label.
+    """Every image in a folder, Parquet file, list or image file, whatever its split or label.
 
     Their ids begin with the path as it was given, or are the paths in a list.
     """
@@ -110,46 +116,51 @@ def read_path(path: Path) -> ImageSet:
         if not (files := found[""]):
             raise UserError(f"{path} holds no images. If it holds Parquet files, name one of them.")
     elif is_parquet(path):
-        rows = _any_labels(list_parquet(path.absolute().parent, [path.absolute()]).images)
-        return replace(rows, ids=np.array([f"{text(path)}#{n}" for n in rows.rows], dtype=object))
-    elif path.suffix.lower() in LISTS:
-        return _any_labels(list_table(path).images)
+        rows = _fill_labels(list_parquet(path.absolute().parent, [path.absolute()]).images)
+        return replace(
+            rows, ids=np.array([f"{path_text(path)}#{n}" for n in rows.rows], dtype=object)
+        )
+    elif path.suffix.lower() in LIST_SUFFIXES:
+        return _fill_labels(list_table(path).images)
     else:
         files, notes = [path], []
     absolute, labels = [file.absolute() for file in files], np.zeros(len(files), int)
-    return file_set(absolute, list(map(text, files)), labels, [""]).noted(*notes)
+    return file_set(absolute, list(map(path_text, files)), labels, [""]).noted(*notes)
 
 
-def _any_labels(images: ImageSet) -> ImageSet:
-    """Scoring needs no labels, so images that lack some become one class."""
+def _fill_labels(images: ImageSet) -> ImageSet:
+    """Put all the images in one class if any lacks a label, as scoring needs no labels."""
     if (images.labels != UNLABELLED).all():
         return images
     return replace(images, labels=np.zeros(len(images), int), classes=("",))
 
 
 def _list_split(
-    source: Source, split: tuple[str, ...], or_whole: bool = True, label: str | None = None
+    source: Source, split: tuple[str, ...], allow_unsplit: bool = True, label: str | None = None
 ) -> Listing:
+    """`list_split` for a source. For ImageNet-30, only its own class folders, if they exist."""
     only = IMAGENET30 if source.name == "imagenet30" else None
-    return list_split(source.path, split, or_whole, label, only)
+    return list_split(source.path, split, allow_unsplit, label, only)
 
 
-def _checked(source: Source, listing: Listing, labelled: bool) -> ImageSet:
-    images = listing.checked(labelled)
+def _final_images(source: Source, listing: Listing, labelled: bool) -> ImageSet:
+    """A listing's images with their final classes: see `cut_imagenet30`, `divide_by_verdict`."""
+    images = listing.to_image_set(labelled)
     if source.name == "imagenet30" and listing.has_classes:
         return cut_imagenet30(images)
-    return by_verdict(images) if listing.origin.is_dir() and not labelled else images
+    return divide_by_verdict(images) if listing.origin.is_dir() and not labelled else images
 
 
 def _has_coarse_labels(listing: Listing) -> bool:
     return is_parquet(listing.origin) and "coarse_label" in read_schema(listing.origin).names
 
 
-def _grouped(source: Source, split: tuple[str, ...], grouping: str) -> ImageSet:
-    coarse = _list_split(source, split, label="coarse_label").checked(labelled=True)
+def _by_superclass(source: Source, split: tuple[str, ...], grouping: str) -> ImageSet:
+    """A CIFAR-100 split labelled by superclass, in the `standard` or the `csi` grouping."""
+    coarse = _list_split(source, split, label="coarse_label").to_image_set(labelled=True)
     if grouping == "standard":
         return coarse
-    fine = _list_split(source, split, label="fine_label").checked(labelled=True)
+    fine = _list_split(source, split, label="fine_label").to_image_set(labelled=True)
     if len(fine.classes) != 100 or 0 in fine.counts().values():
         raise UserError(
             "The csi grouping needs images of all 100 CIFAR-100 classes in each split. "

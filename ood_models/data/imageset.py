@@ -15,24 +15,27 @@ import pyarrow.parquet as pq
 
 from ood_models.batching import evenly_spaced
 from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
-from ood_models.data.sources.image_column import file_at, image_column, roots
+from ood_models.data.sources.image_column import image_column, path_roots, resolve_file
 from ood_models.errors import UserError
 from ood_models.storage.artifact import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
 WHOLE_FILE = -1
-SAMPLED = 64
-PACK = "bytes.safetensors"
+SAMPLE_SIZE = 64
+PACK_FILE = "bytes.safetensors"
 Encoded = bytes | UnreadableImage
 
 
 def digest(image: Encoded) -> str:
-    """The name of an image's content, under which its features are cached."""
+    """A hash of an image's bytes (or of its read error), under which its features are cached."""
     return checksum(image if isinstance(image, bytes) else str(image).encode())[:32]
 
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """N images in file order. Every array has length N."""
+    """References to N labelled images in files, Parquet rows or packs. Every array is (N,).
+
+    They are in file order. A pack is a file of encoded images in the artifact store.
+    """
 
     ids: np.ndarray
     labels: np.ndarray  # indices into `classes`
@@ -50,7 +53,7 @@ class ImageSet:
         return len(self.ids)
 
     def take(self, rows: np.ndarray) -> Self:
-        """The images at a boolean mask or at indices, which for Parquet must ascend."""
+        """The images selected by a boolean mask or by indices, which for Parquet must ascend."""
         return replace(
             self,
             ids=self.ids[rows],
@@ -63,9 +66,11 @@ class ImageSet:
         )
 
     def noted(self, *notes: str) -> Self:
+        """A copy with more notes for the user."""
         return replace(self, notes=(*self.notes, *notes))
 
     def counts(self) -> dict[str, int]:
+        """The number of images in each class, empty classes included."""
         counts = np.bincount(self.labels, minlength=len(self.classes))
         return dict(zip(self.classes, counts.tolist(), strict=True))
 
@@ -76,13 +81,15 @@ class ImageSet:
         return {name: counts[label] for label, name in enumerate(self.classes)}
 
     def group(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """One value for each image, parted by class. Empty classes are left out."""
+        """Split per-image `values` (N, ...) by class name. Empty classes are left out."""
         return {self.classes[k]: values[self.labels == k] for k in np.unique(self.labels)}
 
     def only(self, classes: Sequence[str]) -> Self:
+        """The images of the named classes. Labels and the list of classes stay as they are."""
         return self.take(np.isin(self.labels, [self.classes.index(name) for name in classes]))
 
     def without(self, digests: Collection[str]) -> Self:
+        """The images whose digest is not in `digests`."""
         return self.take(np.array([name not in digests for name in self.digests], dtype=bool))
 
     def relabelled(self, classes: Sequence[str]) -> Self:
@@ -92,6 +99,7 @@ class ImageSet:
         return replace(self, labels=labels, classes=tuple(classes))
 
     def first_per_class(self, limit: int | None) -> Self:
+        """The first `limit` images of each class, in their original order. None keeps all."""
         if limit is None:
             return self
         order = np.argsort(self.labels, kind="stable")
@@ -99,29 +107,29 @@ class ImageSet:
         return self.take(np.sort(order[ranks < limit]))
 
     def encoded(self) -> Iterator[Encoded]:
-        """Each image's bytes in order or, in its place, why they could not be read."""
+        """Yield each image's file bytes in order, or an `UnreadableImage` in its place."""
         start = 0
         for source, run in groupby(self.sources.tolist()):
             part = slice(start, start := start + len(list(run)))
             rows, file = self.rows[part], self.files[source]
             if self.store and self.sizes is not None:
-                yield from _packed(Artifact(self.store, file), rows, self.sizes[part])
+                yield from _read_pack(Artifact(self.store, file), rows, self.sizes[part])
             elif rows[0] == WHOLE_FILE:
                 yield from [read_file(file)] * len(rows)
             else:
-                yield from _parquet_rows(file, rows)
+                yield from _read_parquet(file, rows)
 
     def verified(self) -> Iterator[Encoded]:
-        """Like `encoded`, making sure that each image is still the one that was listed."""
+        """Like `encoded`, but raise if an image no longer matches its digest."""
         for name, expected, data in zip(self.ids, self.digests, self.encoded(), strict=True):
             if digest(data) != expected:
                 raise UserError(f"{name} changed while it was in use. Run the command again.")
             yield data
 
     def natural_side(self, most: int) -> int:
-        """The longest side in a sample of the images, up to `most`."""
+        """The longest side, in pixels, in a sample of the images, capped at `most`."""
         sides = [1]
-        for data in self.take(evenly_spaced(len(self), SAMPLED)).encoded():
+        for data in self.take(evenly_spaced(len(self), SAMPLE_SIZE)).encoded():
             with suppress(UnreadableImage):
                 sides += decode(data, most).shape[:2] if isinstance(data, bytes) else ()
             if max(sides) >= most:
@@ -130,11 +138,12 @@ class ImageSet:
 
     @property
     def random_access(self) -> bool:
+        """Whether any one image can be read alone: true of files and packs, not of Parquet."""
         return self.store is not None or bool((self.rows == WHOLE_FILE).all())
 
     @property
     def digests(self) -> np.ndarray:
-        """Content digests. The first use reads every image once."""
+        """(N,) content hashes. The first use reads every image once."""
         if self.known_digests is None:
             found = np.array([digest(image) for image in self.encoded()], dtype=object)
             object.__setattr__(self, "known_digests", found)
@@ -143,11 +152,14 @@ class ImageSet:
 
     @property
     def groups(self) -> np.ndarray:
-        """A name for each image, shared by those that a split must keep together."""
+        """(N,) group names, by default the digests. A split keeps each group on one side."""
         return self.digests if self.known_groups is None else self.known_groups
 
     def grouped(self, names: Sequence[str]) -> Self:
-        """Images with the same name stay together too. An empty name joins nothing."""
+        """A copy whose groups are merged wherever images share one of the (N,) `names`.
+
+        An empty name merges nothing.
+        """
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
@@ -162,7 +174,7 @@ class ImageSet:
 
     @property
     def fingerprint(self) -> str:
-        """Names the images' content, order and classes, wherever they are stored."""
+        """A hash of the images' content, order and classes, wherever they are stored."""
         return make_key(self.digests.tolist(), self.labels.tolist(), self.classes)
 
     def save(self, store: str) -> Artifact:
@@ -182,6 +194,7 @@ class ImageSet:
 
     @classmethod
     def load(cls, artifact: Artifact) -> Self:
+        """Read a list that `save` stored."""
         table, about = artifact.read_table("images.parquet"), artifact.read_json("about.json")
         ids, labels, sources, rows, digests = (
             table[name].to_numpy() for name in ("id", "label", "source", "row", "digest")
@@ -195,17 +208,19 @@ class ImageSet:
         return cls(ids, labels, classes, files, sources, rows, digests, store, sizes, groups)
 
 
-def _packed(pack: Artifact, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[Encoded]:
-    with pack.open(PACK) as file:
+def _read_pack(pack: Artifact, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[Encoded]:
+    """Yield the images at byte `offsets` in a pack. A negative size marks an error's text."""
+    with pack.open(PACK_FILE) as file:
         for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
             data = file.read_at(abs(size), offset)
             yield data if size >= 0 else UnreadableImage(data.decode())
 
 
-def _parquet_rows(path: str, rows: np.ndarray) -> Iterator[Encoded]:
+def _read_parquet(path: str, rows: np.ndarray) -> Iterator[Encoded]:
+    """Yield the images in the ascending `rows` of a Parquet file, streaming it in batches."""
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            start, starts = 0, roots(Path(path))
+            start, starts = 0, path_roots(Path(path))
             for batch in file.iter_batches(256, columns=[image_column(file.schema_arrow, path)]):
                 low, high = np.searchsorted(rows, [start, start + len(batch)])
                 for cell in batch.column(0).take(rows[low:high] - start).to_pylist():
@@ -223,5 +238,5 @@ def _cell_bytes(cell: dict[str, Any] | bytes | str | None, starts: list[Path]) -
     held = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
     if not isinstance(held, str):
         return UnreadableImage("the row holds no image bytes") if held is None else held
-    file = next(filter(os.path.isfile, (file_at(start, held) for start in starts)), None)
+    file = next(filter(os.path.isfile, (resolve_file(start, held) for start in starts)), None)
     return read_file(file) if file else UnreadableImage(f"the row names {held}, which is not there")

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from ood_models.data.datasets import read_path
-from ood_models.data.decoding.decode import ARRAY, UnreadableImage
-from ood_models.data.decoding.depth import whole_numbers
+from ood_models.data.decoding.decode import ARRAY_TAG, UnreadableImage
+from ood_models.data.decoding.depth import all_integers
 from ood_models.data.decoding.pillow import ORIENTATION, orientation
 from ood_models.data.imageset import Encoded, ImageSet
 from ood_models.data.packs import pack_encoded
@@ -25,8 +25,8 @@ Images = One | ImageSet | Iterable[One]
 SHAPES = "an array must be (height, width[, channels]) or (channels, height, width)"
 
 
-def listed(images: Images) -> list[Any]:
-    """The separate images in what a caller gave.
+def separate_images(images: Images) -> list[Any]:
+    """Split a caller's input into a list of images, paths and `ImageSet`s.
 
     An array or tensor is one image if it is (height, width), (height, width, 1, 3 or 4) or
     (1 or 3, height, width). Otherwise it is a batch along its first axis.
@@ -52,10 +52,10 @@ def listed(images: Images) -> list[Any]:
 
 
 def encoded_images(images: Images) -> tuple[list[str], Iterator[Encoded]]:
-    """A name for each image, and their bytes. A folder or a list stands for all that it holds."""
+    """Each image's name, and an iterator over their bytes. Folders and lists are expanded."""
     names: list[str] = []
     parts: list[Iterable[Encoded]] = []
-    for position, item in enumerate(listed(images)):
+    for position, item in enumerate(separate_images(images)):
         if isinstance(item, str | PathLike):
             item = read_path(Path(item))
         if isinstance(item, ImageSet):
@@ -68,7 +68,7 @@ def encoded_images(images: Images) -> tuple[list[str], Iterator[Encoded]]:
 
 
 def image_set(images: Images, store: str) -> ImageSet:
-    """One path's images where they are; any others are first copied into `store`."""
+    """The input as an `ImageSet`. One path is read in place; others are copied into `store`."""
     if isinstance(images, str | PathLike):
         return read_path(Path(images))
     if isinstance(images, ImageSet):
@@ -78,7 +78,10 @@ def image_set(images: Images, store: str) -> ImageSet:
 
 
 def encode(image: bytes | Image.Image | np.ndarray | torch.Tensor) -> Encoded:
-    """As uncompressed TIFF, which holds every depth, so that the one decoder serves these too."""
+    """Encode an in-memory image as uncompressed TIFF. Bytes pass through unchanged.
+
+    TIFF holds every bit depth, so in-memory images go through the same decoder as files.
+    """
     if isinstance(image, bytes):
         return image
     try:
@@ -118,10 +121,11 @@ def _channels_last(pixels: np.ndarray) -> np.ndarray:
 
 
 def _deep_tiff(pixels: np.ndarray) -> bytes:
+    """Encode (height, width[, channels]) pixels as a TIFF that keeps their dtype."""
     import tifffile
 
     colours = "rgb" if pixels.ndim == 3 else "minisblack"
-    tifffile.imwrite(out := io.BytesIO(), pixels, photometric=colours, software=ARRAY)
+    tifffile.imwrite(out := io.BytesIO(), pixels, photometric=colours, software=ARRAY_TAG)
     return out.getvalue()
 
 
@@ -132,7 +136,7 @@ def _looks_like_embeddings(array: np.ndarray) -> bool:
     passes as a picture if it is square, or lies in 0..1 with a picture's proportions.
     """
     short, long = sorted(array.shape)
-    if array.dtype.kind != "f" or short in (0, long) or whole_numbers(array):
+    if array.dtype.kind != "f" or short in (0, long) or all_integers(array):
         return False
     values = array.astype(float)
     low, high = values.min(), values.max()

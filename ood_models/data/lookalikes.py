@@ -1,7 +1,8 @@
-"""Near-copies found from thumbnails, for the splits that are made before there are features."""
+"""Finding near-duplicate images from thumbnails, for splits made before there are features."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -20,32 +21,33 @@ from ood_models.storage.spill import empty_matrix
 SIDE, THREADS = 12, 4
 STRICTNESS = 1.5  # Unrelated thumbnails lie closer together than unrelated features.
 FEWEST_LINKED, LEAST_SHARE = 6, 0.05  # Fewer are chance, or too few to move a threshold.
-_found: dict[str, np.ndarray] = {}
+_cache: dict[str, np.ndarray] = {}
 
 
 def lookalikes(*sets: ImageSet) -> np.ndarray:
-    """A number for each image of the sets in turn, shared by near-copies."""
+    """(N,) group numbers for the images of all `sets` in order, shared by near-copies."""
     key = make_key([images.digests.tolist() for images in sets])
-    if key not in _found:  # Each seed splits the same images again.
-        _found[key] = _search(sets)
-    return _found[key]
+    if key not in _cache:  # Each seed splits the same images again.
+        _cache[key] = _search(sets)
+    return _cache[key]
 
 
 def _search(sets: Sequence[ImageSet]) -> np.ndarray:
+    """`lookalikes` without the cache. If too few images are linked, each is its own group."""
     count, pixel_range = sum(map(len, sets)), learn_range(sets[0])
     rows = empty_matrix(count, 3 * SIDE**2)
     with ThreadPoolExecutor(THREADS) as pool:
         encoded = chain.from_iterable(images.encoded() for images in sets)
-        sketches = prefetch_map(pool, lambda data: _sketch(data, pixel_range), encoded, 2 * THREADS)
-        for row, sketch in enumerate(sketches):
-            rows[np.array([row])] = sketch[None]
+        read = partial(_thumbnail, pixel_range=pixel_range)
+        for row, thumbnail in enumerate(prefetch_map(pool, read, encoded, 2 * THREADS)):
+            rows[np.array([row])] = thumbnail[None]
     numbers = near_copies(Features(rows, np.zeros(count, int)), STRICTNESS)
     linked = np.sum(np.bincount(numbers)[numbers] > 1)
     return numbers if linked >= max(FEWEST_LINKED, LEAST_SHARE * count) else np.arange(count)
 
 
-def _sketch(data: Encoded, pixel_range: PixelRange) -> np.ndarray:
-    """A thumbnail as a vector that a mirror image shares. An unreadable image gets a random one."""
+def _thumbnail(data: Encoded, pixel_range: PixelRange) -> np.ndarray:
+    """A (3 * SIDE²,) thumbnail that is the same for a mirror image; random if unreadable."""
     try:
         image = Image.fromarray(decode(data if isinstance(data, bytes) else b"", SIDE, pixel_range))
     except UnreadableImage:

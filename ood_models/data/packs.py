@@ -1,4 +1,4 @@
-"""Copies of encoded images in the store, where any machine can read any one of them alone."""
+"""Packs: encoded images copied into the store, where any machine has random access to them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from ood_models.data.decoding.decode import png
-from ood_models.data.imageset import PACK, Encoded, ImageSet, digest
+from ood_models.data.imageset import PACK_FILE, Encoded, ImageSet, digest
 from ood_models.storage.artifact import Artifact, make_key
 
 PACK_BYTES = 64 << 20
@@ -15,7 +15,7 @@ NOISE_IMAGES = 500
 
 
 def pack(images: ImageSet, store: str) -> ImageSet:
-    """The same images, read from `store`."""
+    """Copy the images into packs in `store`, unless already there, and return the copied set."""
     if images.store == store:
         return images
     copied = pack_encoded(images.verified(), store)
@@ -30,9 +30,10 @@ def pack(images: ImageSet, store: str) -> ImageSet:
 
 
 def noise_like(images: ImageSet, largest_side: int, store: str) -> ImageSet:
-    """Pixels from N(0.5, 1), clipped: OOD data for choosing settings that no test set supplies.
+    """Gaussian noise images, from N(0.5, 1) clipped to 0..1, packed into `store`.
 
-    It has the size of `images`, so that it is scaled as they are.
+    They are OOD data for choosing settings that no test set supplies. Their side is that of
+    `images`, up to `largest_side`, so that they are resized as those are.
     """
     random, side = np.random.default_rng(0), images.natural_side(largest_side)
     draws = (random.normal(127.5, 255, (side, side, 3)) for _ in range(NOISE_IMAGES))
@@ -40,6 +41,7 @@ def noise_like(images: ImageSet, largest_side: int, store: str) -> ImageSet:
 
 
 def pack_encoded(encoded: Iterable[Encoded], store: str) -> ImageSet:
+    """Write images to `store` in packs of about `PACK_BYTES`, as one class with digests as ids."""
     keys: list[str] = []
     digests: list[str] = []
     sizes: list[int] = []
@@ -47,11 +49,12 @@ def pack_encoded(encoded: Iterable[Encoded], store: str) -> ImageSet:
     held: list[bytes] = []
 
     def flush() -> None:
+        """Write the buffered images as one pack, and record where each starts."""
         content = b"".join(held)
         file = save({"bytes": np.frombuffer(content, np.uint8)})
         artifact = Artifact(store, f"packs/{make_key(digests[-len(held) :])}")
         if not artifact.exists():
-            artifact.write({PACK: file})
+            artifact.write({PACK_FILE: file})
         starts = np.cumsum([len(file) - len(content), *map(len, held)])[:-1]
         places.extend((len(keys), start) for start in starts.tolist())
         keys.append(artifact.key)

@@ -19,7 +19,7 @@ FEWEST_TO_TRAIN = 8
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Row numbers. The final detector is fitted on `fit`.
+    """The row indices that fit and calibrate a detector. The final one is fitted on `fit`.
 
     Each fold is (rows to fit on, rows to score). The scores of the first `shared` folds set the
     threshold: one fold in a plain hold-out, all in cross-fitting. Any further folds score only the
@@ -32,10 +32,11 @@ class Split:
 
     @property
     def cross_fitted(self) -> bool:
+        """Whether the threshold comes from the scores of all folds, not from one hold-out."""
         return self.shared > 1
 
     def without(self, left_out: np.ndarray) -> "Split":
-        """The rows where `left_out` is true are never fitted on, but are still scored."""
+        """A copy that never fits on rows where the (N,) mask is true, but still scores them."""
         folds = [(fit[~left_out[fit]], scored) for fit, scored in self.folds]
         return Split(self.fit[~left_out[self.fit]], folds, self.shared)
 
@@ -51,7 +52,10 @@ def fewest_images(tpr: float, to_fit: int = 2) -> int:
 
 
 def fold_numbers(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-    """Each image's fold, which depends on its content and the seed, not on the files' order."""
+    """(N,) each image's fold, stratified by label, with each group in one fold.
+
+    It depends on the images' content and the seed, not on the files' order.
+    """
     distinct, first, member_of = np.unique(groups, return_index=True, return_inverse=True)
     fold = np.empty(len(distinct), dtype=int)
     fold[_shuffled(distinct, labels[first], seed)] = np.arange(1, len(distinct) + 1) % FOLDS
@@ -63,8 +67,9 @@ def make_split(
 ) -> Split:
     """Hold out a tenth of each class, or cross-fit where a tenth is too few to calibrate.
 
-    A group, such as the copies of an image, stays on one side and counts once for calibration.
-    Unless the detector `cross_fits`, the final one is fitted on no more than the folds' are.
+    `groups` and `labels` are (N,). A group, such as the copies of an image, stays on one side and
+    counts once for calibration. Unless the detector `cross_fits`, the final one is fitted on the
+    first fold's fitting rows only.
     """
     first, needed = np.sort(np.unique(groups, return_index=True)[1]), fewest_images(tpr)
     if len(first) < needed:
@@ -91,10 +96,11 @@ def make_split(
 def hold_out(
     images: ImageSet, seed: int, tpr: float, seen: Collection[str] = ()
 ) -> tuple[ImageSet, ImageSet]:
-    """Images to train on, and distinct ones to calibrate on, of which none is in `seen`.
+    """Split into (training images, calibration images) for training a network.
 
-    A trained network cannot be cross-fitted, so a small set gives up more than a tenth.
-    Near-copies stay on one side.
+    Calibration images come from distinct groups, none of which has a digest in `seen`. A trained
+    network cannot be cross-fitted, so a small set gives up more than a tenth. Near-copies stay on
+    one side.
     """
     if len(np.unique(numbers := lookalikes(images))) < len(np.unique(images.digests)):
         images = images.grouped(numbers.astype(str).tolist())
@@ -118,6 +124,6 @@ def hold_out(
 
 
 def _shuffled(digests: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-    """Row numbers, class by class, so that evenly spaced ones are a stratified sample."""
+    """Indices sorted by class and shuffled within it, so evenly spaced ones are stratified."""
     keys = np.array([checksum(f"{seed}:{digest}".encode()) for digest in digests])
     return np.lexsort((keys, labels))

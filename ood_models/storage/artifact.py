@@ -32,24 +32,27 @@ class MissingArtifact(OSError):
 
 
 def checksum(data: bytes) -> str:
+    """The SHA-256 of `data`, in hexadecimal."""
     return hashlib.sha256(data).hexdigest()
 
 
 def make_key(*inputs: Any) -> str:
-    """A short name that changes whenever any input (JSON values or dataclasses) does."""
+    """A 24-character hash of the inputs (JSON values or dataclasses), for use as a cache key."""
     return checksum(json.dumps(inputs, default=asdict, sort_keys=True).encode())[:24]
 
 
 def json_bytes(value: Any) -> bytes:
+    """Serialise as indented JSON. Dataclasses become objects; NaN and infinity are refused."""
     return json.dumps(value, default=asdict, indent=2, allow_nan=False).encode()
 
 
 def parquet_bytes(tables: pa.Table | Iterable[pa.Table]) -> bytes:
-    """One table, or several with the same columns, of which only one is held at a time."""
-    parts, sink = (
-        iter([tables] if isinstance(tables, pa.Table) else tables),
-        pa.BufferOutputStream(),
-    )
+    """Serialise a table, or several with the same columns, as one Parquet file.
+
+    The tables are consumed one at a time, so they need not all be in memory.
+    """
+    parts = iter([tables] if isinstance(tables, pa.Table) else tables)
+    sink = pa.BufferOutputStream()
     first = next(parts)
     with pq.ParquetWriter(sink, first.schema, use_dictionary=False, compression="zstd") as writer:
         for part in chain([first], parts):
@@ -58,7 +61,8 @@ def parquet_bytes(tables: pa.Table | Iterable[pa.Table]) -> bytes:
 
 
 @cache
-def _open(store: str) -> tuple[fs.FileSystem, str]:
+def _filesystem(store: str) -> tuple[fs.FileSystem, str]:
+    """The filesystem and root path of a store. Plain `s3://` URIs honour `AWS_ENDPOINT_URL`."""
     if "://" not in store:
         return fs.LocalFileSystem(), Path(store).absolute().as_posix()
     endpoint = os.environ.get("AWS_ENDPOINT_URL")
@@ -88,18 +92,19 @@ class Artifact:
         return Artifact(self.store, f"{self.key}/{name}".lstrip("/"))
 
     def location(self, name: str = "") -> str:
-        """Where a person finds the artifact, or one of its files. Never holds credentials."""
+        """The path or URI of the artifact or one of its files, for display: no credentials."""
         scheme, remote, _ = self.store.partition("://")
         return (scheme + remote if remote else "") + self._path(name)
 
     def write(self, files: Mapping[str, bytes]) -> None:
+        """Write the files (name to content), then the manifest that marks them as complete."""
         manifest = {"format": FORMAT, "files": {name: checksum(files[name]) for name in files}}
         for name, data in {**files, MANIFEST: json_bytes(manifest)}.items():
-            self._put(name, data)
+            self._write_file(name, data)
 
-    def _put(self, name: str, data: bytes) -> None:
-        """Nobody meets half a file: an upload appears whole, and a local one is moved in."""
-        filesystem = _open(self.store)[0]
+    def _write_file(self, name: str, data: bytes) -> None:
+        """Write one file atomically: an upload appears whole, and a local file is moved in."""
+        filesystem = _filesystem(self.store)[0]
         local = filesystem.type_name == "local"
         path = self._path(f".{uuid.uuid4().hex}.partial" if local else name)
         try:
@@ -114,7 +119,7 @@ class Artifact:
                 Path(path).unlink(missing_ok=True)
 
     def exists(self) -> bool:
-        """Whether the artifact is complete and undamaged."""
+        """Whether the artifact is complete and undamaged. Reads every file to check."""
         try:
             for name in self.names():
                 self.read(name)
@@ -123,11 +128,13 @@ class Artifact:
         return True
 
     def names(self) -> list[str]:
+        """The file names in the manifest."""
         return list(self.checksums())
 
     def read(self, name: str) -> bytes:
+        """A file's content. Raises `MissingArtifact` if it is absent or fails its checksum."""
         expected = self.checksums().get(name)
-        data = self._bytes(name)
+        data = self._read_unchecked(name)
         if checksum(data) != expected:
             raise MissingArtifact(f"{self.location(name)} is damaged")
         return data
@@ -139,32 +146,33 @@ class Artifact:
         return pq.ParquetFile(pa.BufferReader(self.read(name))).read()
 
     def open(self, name: str) -> pa.NativeFile:
-        """For reading parts of a file, which the caller must verify itself."""
-        return _open(self.store)[0].open_input_file(self._path(name))
+        """Open a file for random access. Its checksum is not verified: the caller must do that."""
+        return _filesystem(self.store)[0].open_input_file(self._path(name))
 
     def native(self) -> tuple[fs.FileSystem, str]:
-        """The filesystem and path, for a library that writes its own files here."""
-        return _open(self.store)[0], self._path()
+        """The pyarrow filesystem and path, for a library that writes its own files here."""
+        return _filesystem(self.store)[0], self._path()
 
     def delete(self) -> None:
         """Remove this artifact and all below it."""
         with suppress(FileNotFoundError):
-            _open(self.store)[0].delete_dir(self._path())
+            _filesystem(self.store)[0].delete_dir(self._path())
 
     def children(self) -> list["Artifact"]:
         """The artifacts directly below this key, finished or not, in name order."""
-        found = _open(self.store)[0].get_file_info(
+        found = _filesystem(self.store)[0].get_file_info(
             fs.FileSelector(self._path(), allow_not_found=True)
         )
         folders = [info.base_name for info in found if info.type == fs.FileType.Directory]
         return [self / name for name in sorted(folders)]
 
     def _path(self, name: str = "") -> str:
+        """The path on the store's filesystem. A key or name with a `..` part is refused."""
         if ".." in f"{self.key}/{name}".split("/"):  # Keys and names may come from stored files.
-            raise UserError(f"{self.key}/{name} points outside {_open(self.store)[1]}.")
-        return "/".join(filter(None, [_open(self.store)[1].rstrip("/"), self.key, name]))
+            raise UserError(f"{self.key}/{name} points outside {_filesystem(self.store)[1]}.")
+        return "/".join(filter(None, [_filesystem(self.store)[1].rstrip("/"), self.key, name]))
 
-    def _bytes(self, name: str) -> bytes:
+    def _read_unchecked(self, name: str) -> bytes:
         try:
             with self.open(name) as file:
                 return file.read()
@@ -172,9 +180,9 @@ class Artifact:
             raise MissingArtifact(f"{self.location(name)} is missing") from None
 
     def checksums(self) -> dict[str, str]:
-        """Each file's SHA-256, which `read` holds it to."""
+        """Each file's SHA-256 from the manifest, against which `read` verifies it."""
         try:
-            manifest = json.loads(self._bytes(MANIFEST))
+            manifest = json.loads(self._read_unchecked(MANIFEST))
             version, files = manifest["format"], manifest["files"]
         except (ValueError, KeyError):
             raise MissingArtifact(f"{self.location(MANIFEST)} is damaged") from None

@@ -1,4 +1,4 @@
-"""Writing a file or folder so that it appears whole, with one writer at a time."""
+"""Writing a file or folder atomically, with one writer at a time."""
 
 import errno
 import os
@@ -16,9 +16,9 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 @contextmanager
 def staging(target: Path, wait: bool = False) -> Iterator[Path]:
-    """The folder `.NAME.partial` beside `target`, which only this writer may use.
+    """Lock `target` and yield a working folder beside it, `.NAME.partial`.
 
-    It holds whatever an interrupted writer left, and is removed once the block succeeds.
+    The folder holds whatever an interrupted writer left, and is removed once the block succeeds.
     A second writer is refused, unless it may `wait`.
     """
     work, lock_file = (target.with_name(f".{target.name}.{end}") for end in ("partial", "lock"))
@@ -46,11 +46,12 @@ def staging(target: Path, wait: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(target: Path, wait: bool = False) -> Iterator[Path]:
-    """An empty folder that replaces `target` when the block succeeds, and is otherwise removed."""
+    """Yield an empty folder that replaces `target` if the block succeeds, or else is removed."""
     with staging(target, wait) as work, writing_to(target):
         new, old = work / "new", work / "old"
 
         def roll_back() -> None:
+            """Restore `target` if a swap was interrupted, and delete the temporary folders."""
             if old.exists() and not target.exists():  # It stopped between the two renames.
                 old.rename(target)
             for each in (new, old):
@@ -69,7 +70,11 @@ def new_folder(target: Path, wait: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def writing_to(*places: str | Path) -> Iterator[None]:
-    """Name the place in an error: `write` reports a full disk with no path."""
+    """Re-raise full-disk and permission errors with a path, as `write` reports none.
+
+    A full disk stays an `OSError`, naming the fullest of `places`. A permission or read-only error
+    becomes a `UserError`.
+    """
     try:
         yield
     except OSError as error:
@@ -82,7 +87,7 @@ def writing_to(*places: str | Path) -> Iterator[None]:
 
 
 def fullest(*places: str | Path) -> str:
-    """The place, which need not exist, whose disk has the least room. The first, in a tie."""
+    """The path whose disk has the least free space; the first in a tie. Paths need not exist."""
 
     def room(place: str | Path) -> int:
         path = Path(place).absolute()

@@ -10,7 +10,7 @@ LARGEST_IN_MEMORY = 512 << 20
 
 
 def empty_matrix(rows: int, width: int) -> Any:
-    """An unfilled array, or a stand-in whose small selections are arrays."""
+    """An uninitialised (rows, width) float32 array or, if large, a file-backed stand-in."""
     if 4 * rows * width <= LARGEST_IN_MEMORY:
         return np.empty((rows, width), np.float32)
     file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the matrix.
@@ -19,6 +19,8 @@ def empty_matrix(rows: int, width: int) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _Spilled:
+    """A matrix in a temporary file. Selecting rows gives an array, or a view if still too large."""
+
     file: IO[bytes]
     width: int
     rows: np.ndarray

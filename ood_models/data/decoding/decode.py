@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from ood_models.data.decoding import pillow
-from ood_models.data.decoding.depth import PixelRange, Raster, format_1_eight_bit
+from ood_models.data.decoding.depth import PixelRange, Raster, format_1_to_uint8
 from ood_models.data.decoding.pillow import FORMATS
 from ood_models.data.decoding.unreadable import (
     MAX_BYTES,
@@ -40,7 +40,7 @@ WEBP_OR_HEIF = re.compile(rb"RIFF....WEBP|....ftyp(avif|avis|mif1|heic|heix)", r
 SIGNATURE_BYTES = 132
 HEADER_BYTES = 16 << 20
 SMALL_FILE = 64 << 20
-ARRAY = "MOOD array"  # The Software tag of a TIFF that holds a caller's array.
+ARRAY_TAG = "MOOD array"  # The Software tag of a TIFF that holds a caller's array.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -63,10 +63,10 @@ def decode(
     8-bit pixels are taken as they are. For all others `pixel_range` gives the values that become
     black and white, or is `BY_SAMPLE_TYPE`. None is the rule of detectors saved in format 1.
     """
-    with _reasons():
+    with _as_unreadable():
         image, orientation = _load(data, needed_side, format_1=pixel_range is None)
         if isinstance(image, Raster):
-            pixels = image.eight_bit(pixel_range)
+            pixels = image.to_uint8(pixel_range)
             image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if orientation in UPRIGHT:
             image = image.transpose(UPRIGHT[orientation])
@@ -77,21 +77,22 @@ def decode(
 
 
 def deep_pixels(data: bytes) -> Raster | None:
-    """The pixels of an image that is not 8-bit. An ordinary one gives None from its header."""
-    with _reasons():
+    """The pixels of an image that is not 8-bit, else None, usually from the header alone."""
+    with _as_unreadable():
         image = _load(data, header_only=True)[0]
     return image if isinstance(image, Raster) and image.values.dtype != np.uint8 else None
 
 
 def png(pixels: np.ndarray) -> bytes:
+    """Encode (height, width[, channels]) uint8 pixels as PNG."""
     Image.fromarray(pixels).save(encoded := io.BytesIO(), "PNG")
     return encoded.getvalue()
 
 
 def is_image(path: Path) -> bool:
-    """Whether a file starts as an image does, whatever its name. A DICOM index is no image."""
+    """Whether a file starts with an image's signature, whatever its name. DICOMDIR is excluded."""
     try:
-        with _reasons(), path.open("rb") as file:
+        with _as_unreadable(), path.open("rb") as file:
             start = file.read(SIGNATURE_BYTES)
             if TIFF.match(start) or WEBP_OR_HEIF.match(start):
                 return True
@@ -121,19 +122,21 @@ def read_file(path: str | Path) -> bytes | UnreadableImage:
 
 
 def _read_large(file: IO[bytes], size: int) -> bytes:
+    """Check a large file's header, then read only a prefix if that holds the first frame."""
+
     def first(count: int) -> bytes:
         file.seek(0)
         return file.read(count)
 
     start = first(HEADER_BYTES)
     if not WEBP_OR_HEIF.match(start):  # Pillow opens these only when they are whole.
-        with _reasons():
+        with _as_unreadable():
             file.seek(0)
-            reader = _specialist(start)
-            pixels = reader.pixel_count(file) if reader else _area(pillow.opened(start))
+            reader = _format_reader(start)
+            pixels = reader.pixel_count(file) if reader else _area(pillow.open_header(start))
         enough = HEADER_BYTES + 32 * pixels  # Four channels of float64.
         if enough < min(size, MAX_BYTES):
-            with suppress(UnreadableImage), _reasons():
+            with suppress(UnreadableImage), _as_unreadable():
                 if _area(_load(start := first(enough))[0]) == pixels:
                     return start
     if size > MAX_BYTES:
@@ -145,8 +148,8 @@ def _area(image: Image.Image | Raster) -> int:
     return image.values[..., 0].size if isinstance(image, Raster) else image.width * image.height
 
 
-def _specialist(data: bytes) -> ModuleType | None:
-    """The module that reads this kind of file, if it is DICOM or TIFF."""
+def _format_reader(data: bytes) -> ModuleType | None:
+    """The `dicom` or `tiff` module if the bytes are of that format, else None."""
     name = "dicom" if DICOM.match(data) else "tiff" if TIFF.match(data) else None
     return import_module(f"ood_models.data.decoding.{name}") if name else None
 
@@ -154,36 +157,41 @@ def _specialist(data: bytes) -> ModuleType | None:
 def _load(
     data: bytes, needed_side: int | None = None, format_1: bool = False, header_only: bool = False
 ) -> tuple[Image.Image | Raster, Any]:
-    """The pixels and their EXIF orientation: from Pillow where it reads them rightly."""
+    """Decode to (pixels, EXIF orientation), with Pillow wherever it reads the format correctly.
+
+    `format_1` decodes as detectors saved in format 1 expect. With `header_only`, an ordinary 8-bit
+    image is opened but not decoded.
+    """
     if not data:
         raise UnreadableImage("empty file")
     try:
         # A DICOM file's preamble may be a TIFF header.
         if format_1 or not DICOM.match(data):
-            image: Any = pillow.opened(data)
+            image: Any = pillow.open_header(data)
             is_tiff = image.format == "TIFF"
-            if format_1 and not (is_tiff and image.tag_v2.get(pillow.SOFTWARE) == ARRAY):
+            if format_1 and not (is_tiff and image.tag_v2.get(pillow.SOFTWARE) == ARRAY_TAG):
                 if image.mode[0] in "IF":
                     dtype = "u2" if image.format == "PPM" and image.mode == "I" else None
-                    deep = format_1_eight_bit(np.asarray(image, dtype))
+                    deep = format_1_to_uint8(np.asarray(image, dtype))
                     return Image.fromarray(deep), pillow.orientation(image)
-                return _loaded(image, needed_side)
+                return _load_pixels(image, needed_side)
             if not is_tiff or pillow.is_plain_tiff(image):
                 if raster := pillow.deep_raster(image, data):
                     return raster, pillow.orientation(image)
-                return (image, None) if header_only else _loaded(image, needed_side)
+                return (image, None) if header_only else _load_pixels(image, needed_side)
     except (MemoryError, Image.DecompressionBombError):
         raise
     except Exception:
-        if data.startswith(pillow.PNG) and (bare := pillow.bare_png(data)) != data:
+        if data.startswith(pillow.PNG) and (bare := pillow.strip_png(data)) != data:
             return _load(bare, needed_side, format_1, header_only)
-        if not _specialist(data):
+        if not _format_reader(data):
             raise
-    reader: Any = _specialist(data)
+    reader: Any = _format_reader(data)
     return reader.read(io.BytesIO(data))
 
 
-def _loaded(image: Image.Image, needed_side: int | None) -> tuple[Image.Image, Any]:
+def _load_pixels(image: Image.Image, needed_side: int | None) -> tuple[Image.Image, Any]:
+    """Decode an opened image, a large JPEG at reduced scale. Also returns its orientation."""
     if needed_side:
         image.draft("RGB", (2 * needed_side, 2 * needed_side))
     image.load()  # This turns a TIFF upright, and drops its tag.
@@ -191,7 +199,7 @@ def _loaded(image: Image.Image, needed_side: int | None) -> tuple[Image.Image, A
 
 
 @contextmanager
-def _reasons() -> Iterator[None]:
+def _as_unreadable() -> Iterator[None]:
     """Turn whatever a decoding library raises into an `UnreadableImage`."""
     try:
         yield

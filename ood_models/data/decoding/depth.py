@@ -29,46 +29,46 @@ class Raster:
         return cls(pixels, None, stated_range)
 
     def sample(self) -> np.ndarray:
-        """A bounded number of the finite values, as float64 in ascending order."""
+        """Up to `SAMPLED_VALUES` of the finite pixel values, as float64 in ascending order."""
         values = self.values
         if values.size > SAMPLED_VALUES:  # At random, as a stride could fall in with a pattern.
             chosen = np.random.default_rng(0).integers(values.size, size=SAMPLED_VALUES)
             values = values[np.unravel_index(chosen, values.shape)]
         return np.sort(values[np.isfinite(values)].astype(float))
 
-    def eight_bit(self, pixel_range: PixelRange | None) -> np.ndarray:
-        """(height, width, 1 to 4) uint8, with any alpha last. `decode` explains `pixel_range`."""
+    def to_uint8(self, pixel_range: PixelRange | None) -> np.ndarray:
+        """Scale to (height, width, 1 to 4) uint8, alpha last. `decode` explains `pixel_range`."""
         values, alpha = self.values, self.alpha
         if pixel_range is None:
-            return format_1_eight_bit(values if alpha is None else np.dstack([values, alpha]))
+            return format_1_to_uint8(values if alpha is None else np.dstack([values, alpha]))
         if values.dtype != np.uint8:
             if tuple(pixel_range) == BY_SAMPLE_TYPE:
-                pixel_range = self.stated_range or (0, _usual_white(self))
+                pixel_range = self.stated_range or (0, _guess_white(self))
             else:
                 _check_scale(self.sample(), *pixel_range)
             values = _scaled(values, *pixel_range)
-        return values if alpha is None else np.dstack([values, _scaled(alpha, 0, opaque(alpha))])
+        return values if alpha is None else np.dstack([values, _scaled(alpha, 0, max_alpha(alpha))])
 
 
-def opaque(alpha: np.ndarray) -> float:
-    """The value of full opacity. Cameras write their own white, such as 4,095, in 16 bits."""
+def max_alpha(alpha: np.ndarray) -> float:
+    """The alpha value that means fully opaque. In 16 bits, cameras may use 4,095 or the like."""
     most = float(np.nanmax(alpha))
     whites = (255,) if alpha.dtype == np.uint8 else (1, 255, 1023, 4095, 16383, 65535)
     return next((white for white in whites if most <= white), most)
 
 
 def robust_bounds(ordered: np.ndarray) -> PixelRange:
-    """The ends of ascending values without the outer 0.1%, and at least one RGB pixel."""
+    """(low, high) of sorted values, ignoring 0.1% at each end, and at least one RGB pixel."""
     skipped = min(max(3, len(ordered) // 1000), (len(ordered) - 1) // 2)
     return float(ordered[skipped]), float(ordered[-1 - skipped])
 
 
-def whole_numbers(values: np.ndarray) -> bool:
+def all_integers(values: np.ndarray) -> bool:
     return np.array_equal(values, values.round())
 
 
-def format_1_eight_bit(pixels: np.ndarray) -> np.ndarray:
-    """Scale as detectors saved in format 1 do: by a white level from the image's own maximum."""
+def format_1_to_uint8(pixels: np.ndarray) -> np.ndarray:
+    """Scale to uint8 as detectors saved in format 1 do: white from the dtype and the maximum."""
     if pixels.dtype == np.uint8:
         return pixels
     low, high = pixels.min(), pixels.max()
@@ -76,7 +76,7 @@ def format_1_eight_bit(pixels: np.ndarray) -> np.ndarray:
         white = 65535
     elif pixels.dtype.kind == "f" and low >= 0 and high <= 1:
         white = 1
-    elif low >= 0 and high <= 65535 and whole_numbers(pixels):
+    elif low >= 0 and high <= 65535 and all_integers(pixels):
         white = 255 if high <= 255 else 65535
     else:
         raise _no_white_level(low, high)
@@ -84,7 +84,10 @@ def format_1_eight_bit(pixels: np.ndarray) -> np.ndarray:
 
 
 def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
-    """In float64, which keeps a narrow band of large values apart, a few rows at a time."""
+    """Map `black`..`white` linearly to uint8, clipping values outside it.
+
+    Works a few rows at a time in float64, which keeps a narrow band of large values apart.
+    """
     scaled = np.empty(values.shape, np.uint8)
     rows = max(1, SCALED_AT_ONCE // values[0].size)
     for top in range(0, len(values), rows):
@@ -93,15 +96,15 @@ def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
     return scaled
 
 
-def _usual_white(raster: Raster) -> float:
-    """65,535 for uint16. Other types hold 0 to 1, 255 or 65,535, give or take some overshoot."""
+def _guess_white(raster: Raster) -> float:
+    """Guess the white level: 65,535 for uint16, else 1, 255 or 65,535, allowing overshoot."""
     kind = raster.values.dtype.kind
     if kind == "u" and raster.values.itemsize == 2:
         return 65535
     if not len(sample := raster.sample()):
         raise UnreadableImage("no pixel has a value")
     low, high = robust_bounds(sample)
-    whole = whole_numbers(sample[(low <= sample) & (sample <= high)])
+    whole = all_integers(sample[(low <= sample) & (sample <= high)])
     if kind == "f" and low >= -0.1 and high <= 1.1:
         return 1
     if low >= -0.1 * high and high < 1000 and (whole or high > 4):  # Normalised ones stay below 4.
@@ -112,6 +115,7 @@ def _usual_white(raster: Raster) -> float:
 
 
 def _no_white_level(low: float, high: float) -> UnreadableImage:
+    """The error for pixel values that fit no usual range, with advice."""
     advice = (
         "they look normalised by a mean and deviation, so pass the image from before that step"
         if low >= -4 and high <= 4
@@ -123,7 +127,10 @@ def _no_white_level(low: float, high: float) -> UnreadableImage:
 
 
 def _check_scale(sample: np.ndarray, black: float, white: float) -> None:
-    """Refuse fractions against a range of counts, and the reverse. A dark frame is neither."""
+    """Refuse 0..1 or normalised pixels where the range is of integer counts, and the reverse.
+
+    A frame that is merely dark passes.
+    """
     if not len(sample):
         return
     low, high = robust_bounds(sample)
@@ -131,7 +138,7 @@ def _check_scale(sample: np.ndarray, black: float, white: float) -> None:
     fractions = low >= -0.1 and high <= 1.1 and scale >= 32
     normalised = -4 <= low < -0.1 and high <= 4 and scale >= 255
     counts = low < high and high > 16 and np.median(sample) > 4 and scale <= 4
-    if counts or ((fractions or normalised) and not whole_numbers(sample)):
+    if counts or ((fractions or normalised) and not all_integers(sample)):
         raise UnreadableImage(
             f"pixel values from {low:g} to {high:g} are on another scale than the detector's, "
             f"{black:g} to {white:g}; give them as the training images were"

@@ -15,14 +15,14 @@ LARGE_ELEMENT = 1 << 20  # Those that are longer are read only when used.
 
 
 def pixel_count(file: IO[bytes]) -> int:
-    """From the header alone. An image past the limits is refused."""
-    return _size(_header(file))
+    """The pixels in one frame, from the header alone. An image past the limits is refused."""
+    return _checked_pixel_count(_header(file))
 
 
 def read(file: IO[bytes]) -> tuple[Raster, None]:
-    """The first frame. DICOM has no EXIF orientation."""
+    """Decode the first frame. The second value is None, as DICOM has no EXIF orientation."""
     header = _header(file)
-    _size(header)
+    _checked_pixel_count(header)
     try:  # This reads one frame alone, so a stack may be cut short. It needs a regular file.
         stored = pixel_array(file, index=0)  # type: ignore[arg-type]
     except Exception:
@@ -40,6 +40,7 @@ def read(file: IO[bytes]) -> tuple[Raster, None]:
 
 
 def _header(file: IO[bytes]) -> Dataset:
+    """Parse the file, deferring large elements, and infer the transfer syntax if it has none."""
     # Zeros after the last element would otherwise be parsed as millions of empty ones.
     header = read_partial(file, lambda tag, *_: tag == 0, LARGE_ELEMENT, force=True)  # type: ignore[arg-type]
     if "TransferSyntaxUID" not in header.file_meta:
@@ -49,7 +50,8 @@ def _header(file: IO[bytes]) -> Dataset:
     return header
 
 
-def _size(header: Dataset) -> int:
+def _checked_pixel_count(header: Dataset) -> int:
+    """The pixels in one frame. Refuses a file that has no image or is past the limits."""
     has_pixels = any(f"{kind}PixelData" in header for kind in ("", "Float", "DoubleFloat"))
     if not has_pixels or "Rows" not in header:
         raise UnreadableImage("a DICOM file that holds no image")
@@ -85,7 +87,7 @@ def _grey(stored: np.ndarray, bits: int, header: Dataset) -> Raster:
 
 
 def _first_frame(header: Dataset, sequence: str) -> Dataset:
-    """The dataset that describes the first frame: enhanced multi-frame files nest it."""
+    """The dataset with the first frame's attributes, which enhanced multi-frame files nest."""
     for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         if header.get(groups) and (nested := header[groups][0].get(sequence)):
             return nested[0]
@@ -93,7 +95,7 @@ def _first_frame(header: Dataset, sequence: str) -> Dataset:
 
 
 def _window(display: Dataset) -> PixelRange | None:
-    """The first window in which the file asks viewers to show it."""
+    """The (black, white) values of the file's first display window, if it has a valid one."""
     with suppress(AttributeError, TypeError, ValueError):
         centre, width = (float(np.ravel(v)[0]) for v in (display.WindowCenter, display.WindowWidth))
         if width > 1:
@@ -109,11 +111,12 @@ DECODER_DEPENDENCIES = dict.fromkeys(
 
 
 def is_available(syntax: str) -> bool:
+    """Whether this plug-in decodes a transfer syntax. pydicom calls it by this name."""
     return syntax in DECODER_DEPENDENCIES
 
 
 def decode_frame(frame: bytes, runner: Any) -> bytes:
-    """One compressed frame to interleaved samples."""
+    """Decompress one JPEG, JPEG-LS or JPEG 2000 frame to interleaved samples, for pydicom."""
     import imagecodecs
 
     # A frame that is larger than the header said does not fit, and is refused.

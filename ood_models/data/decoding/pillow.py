@@ -1,4 +1,4 @@
-"""Files that Pillow opens. Where it would cut deep pixels to 8 bits, they are read whole."""
+"""Reading files with Pillow, and at full depth where it would cut pixels to 8 bits."""
 
 import io
 import logging
@@ -23,8 +23,8 @@ SUBFILE_TYPE, BITS_PER_SAMPLE, SOFTWARE, SAMPLE_FORMAT = 254, 258, 305, 339
 logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # It warns of every interlaced PNG.
 
 
-def opened(data: bytes) -> ImageFile.ImageFile:
-    """Parse the header. An image past the limit is refused."""
+def open_header(data: bytes) -> ImageFile.ImageFile:
+    """Open an image without decoding its pixels. One past the size limit is refused."""
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     checked_size(image.width * image.height)
     return image
@@ -45,11 +45,11 @@ def is_plain_tiff(image: Any) -> bool:
 
 
 def deep_raster(image: ImageFile.ImageFile, data: bytes) -> Raster | None:
-    """The pixels of a file with more than 8 bits a sample. For others, None from the header."""
+    """The pixels of a file with over 8 bits a sample. Other files give None, undecoded."""
     if image.format == "PNG" and data[24] == 16:
         import imagecodecs
 
-        return Raster.of(imagecodecs.png_decode(bare_png(data)))
+        return Raster.of(imagecodecs.png_decode(strip_png(data)))
     if image.format == "JPEG2000":
         depth = data[data.index(b"\xff\x4f\xff\x51") + 42]  # Bits less one; 128 more if signed.
         if depth > 7:
@@ -72,7 +72,7 @@ def deep_raster(image: ImageFile.ImageFile, data: bytes) -> Raster | None:
     return Raster.of(np.asarray(image)) if image.mode[0] in "IF" else None
 
 
-def bare_png(data: bytes) -> bytes:
+def strip_png(data: bytes) -> bytes:
     """A PNG without its metadata: only the chunks that its pixels need."""
     kept, start = [PNG], len(PNG)
     while start < len(data) and kept[-1][4:8] != b"IEND":

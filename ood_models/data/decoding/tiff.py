@@ -7,7 +7,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from ood_models.data.decoding.depth import Raster, opaque
+from ood_models.data.decoding.depth import Raster, max_alpha
 from ood_models.data.decoding.unreadable import UnreadableImage, checked_size
 
 CHANNELS = {
@@ -24,26 +24,27 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def pixel_count(file: IO[bytes]) -> int:
-    """From the header alone. An image past the limits is refused."""
+    """The pixels in the main page, from the header alone. An image past the limits is refused."""
     with tifffile.TiffFile(file) as tiff:
-        return _size(_main_page(tiff))
+        return _checked_pixel_count(_main_page(tiff))
 
 
 def read(file: IO[bytes]) -> tuple[Raster, Any]:
     """The first full-size page, and its EXIF orientation."""
     with tifffile.TiffFile(file) as tiff:
         page = _main_page(tiff)
-        _size(page)
+        _checked_pixel_count(page)
         ends = np.add(page.dataoffsets, page.databytecounts)
         if not len(ends) or ends.max() > tiff.filehandle.size:
             raise UnreadableImage("damaged image: the file is truncated")
         # (separate samples, depth, height, width, interleaved samples)
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         samples = np.moveaxis(planes, 0, -1).reshape(*planes.shape[1:3], -1)
-        return _interpreted(samples, page), page.tags.valueof("Orientation")
+        return _to_raster(samples, page), page.tags.valueof("Orientation")
 
 
-def _size(page: Any) -> int:
+def _checked_pixel_count(page: Any) -> int:
+    """The pixels in a page. One past the limits is refused."""
     return checked_size(page.imagewidth * page.imagelength, page.nbytes)
 
 
@@ -56,8 +57,8 @@ def _main_page(tiff: tifffile.TiffFile) -> Any:
     return max(pages, key=lambda page: page.imagewidth * page.imagelength)
 
 
-def _interpreted(samples: np.ndarray, page: Any) -> Raster:
-    """(height, width, samples) as stored, to grey or RGB with any alpha."""
+def _to_raster(samples: np.ndarray, page: Any) -> Raster:
+    """Convert stored (height, width, samples) to grey or RGB and any alpha, as the tags say."""
     space, bits, kind = page.photometric, page.bitspersample, samples.dtype.kind
     if "PhotometricInterpretation" not in page.tags:
         space = PHOTOMETRIC.RGB if samples.shape[2] >= 3 else PHOTOMETRIC.MINISBLACK
@@ -85,7 +86,7 @@ def _interpreted(samples: np.ndarray, page: Any) -> Raster:
         if alpha is None and meaning != EXTRASAMPLE.UNSPECIFIED:
             alpha = extras[..., channel, None]
             if meaning == EXTRASAMPLE.ASSOCALPHA:  # The colours were multiplied by it.
-                share = np.where(alpha > 0, alpha / opaque(alpha), 1)
+                share = np.where(alpha > 0, alpha / max_alpha(alpha), 1)
                 values = (values / share).clip(max=top if kind == "u" else None)
                 values = values.astype(samples.dtype)
     if no_data is not None and values.dtype != np.uint8:

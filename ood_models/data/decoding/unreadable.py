@@ -7,7 +7,7 @@ TOO_MANY_BYTES = f"larger than the limit of {MAX_BYTES >> 30} GiB"
 
 
 class UnreadableImage(ValueError):
-    """The message is the reason, fit to show beside the image's name."""
+    """An image that cannot be used. The message is the reason, to show beside its name."""
 
 
 def checked_size(pixels: int, decoded_bytes: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""Built-in datasets. Each entry turns a place to keep it into a folder that `datasets` can open."""
+"""The built-in datasets, and how to fetch each into a folder that `datasets` can open."""
 
 import uuid
 from collections.abc import Callable
@@ -42,6 +42,8 @@ Fetch = Callable[[Path, Progress], Path]
 
 
 def _hub(repo: str, revision: str, config: str, **sha256: str) -> Fetch:
+    """A fetcher of a Hugging Face dataset's Parquet files. `sha256` has each split's checksum."""
+
     def fetch(folder: Path, progress: Progress) -> Path:
         for split, checksum in sha256.items():
             name = f"{split}-00000-of-00001.parquet"
@@ -53,11 +55,12 @@ def _hub(repo: str, revision: str, config: str, **sha256: str) -> Fetch:
 
 
 def _archive(url: str, md5: str, inside: str) -> Fetch:
+    """A fetcher that downloads and unpacks an archive, and returns its folder `inside`."""
     return partial(Download(url, Path(urlsplit(url).path).name, f"md5:{md5}").unpack, inside)
 
 
 def _digits(folder: Path, progress: Progress) -> Path:
-    """scikit-learn's 1,797 digits. Every third is a test image."""
+    """Write scikit-learn's 1,797 digits as Parquet files. Every third is a test image."""
     if not all((folder / f"{split}.parquet").exists() for split in ("train", "test")):
         from sklearn.datasets import load_digits
 
@@ -70,6 +73,7 @@ def _digits(folder: Path, progress: Progress) -> Path:
 
 
 def _svhn(folder: Path, progress: Progress) -> Path:
+    """Download SVHN's test set and convert it to Parquet."""
     if not (folder / "test.parquet").exists():
         from scipy.io import loadmat
 
@@ -79,13 +83,15 @@ def _svhn(folder: Path, progress: Progress) -> Path:
 
 
 def _write(path: Path, pixels: np.ndarray, labels: np.ndarray) -> None:
+    """Atomically write (N, height, width[, 3]) uint8 pixels and (N,) labels to a Parquet file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{uuid.uuid4().hex}")
     pq.write_table(pa.table({"image": list(map(png, pixels)), "label": labels}), unfinished)
     unfinished.replace(path)
 
 
-def _licensed(layout: str, folder: Path, progress: Progress) -> Path:
+def _local_copy(layout: str, folder: Path, progress: Progress) -> Path:
+    """Return the folder of the user's ImageNet copy, or raise with the `layout` it needs."""
     if not folder.is_dir():
         raise UserError(
             f"ImageNet needs a licence, so it is never downloaded. Pass --imagenet FOLDER, or put "
@@ -96,6 +102,8 @@ def _licensed(layout: str, folder: Path, progress: Progress) -> Path:
 
 @dataclass(frozen=True)
 class Entry:
+    """A built-in dataset: a one-line description, and a function that puts it on disk."""
+
     about: str
     fetch: Fetch
 
@@ -125,12 +133,12 @@ CATALOG = {
     "imagenet30": Entry(
         "30 ImageNet classes, from your own copy (--imagenet).",
         partial(
-            _licensed, "one_class_train/ and one_class_test/, or ImageNet-1k's train/ and val/"
+            _local_copy, "one_class_train/ and one_class_test/, or ImageNet-1k's train/ and val/"
         ),
     ),
     "imagenet": Entry(
         "ImageNet-1k, from your own copy (--imagenet).",
-        partial(_licensed, "train/<class>/ and val/<class>/"),
+        partial(_local_copy, "train/<class>/ and val/<class>/"),
     ),
     "svhn": Entry("OOD: 26,032 house numbers.", _svhn),
     "textures": Entry(

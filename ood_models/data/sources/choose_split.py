@@ -1,4 +1,4 @@
-"""Choosing and listing one split of a dataset, whether its names or its columns mark it."""
+"""Choosing and listing one split of a dataset, marked by file names or by a table's column."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 
 from ood_models.data.sources.folders import (
-    entries,
     files_below,
     holds_images,
     is_image_file,
     list_classes,
+    list_dir,
     list_folder,
-    passed_over,
+    skipped_note,
 )
 from ood_models.data.sources.layout import Layout, Place, find_splits
 from ood_models.data.sources.listing import Listing
-from ood_models.data.sources.lists import LISTS, is_image_list, list_table
+from ood_models.data.sources.lists import LIST_SUFFIXES, is_image_list, list_table
 from ood_models.data.sources.masks import mentions_masks
-from ood_models.data.sources.names import SPLITS, text
+from ood_models.data.sources.names import SPLITS, path_text
 from ood_models.data.sources.parquet import has_images, is_parquet, list_parquet
 from ood_models.errors import UserError, list_names
 
@@ -26,49 +26,50 @@ from ood_models.errors import UserError, list_names
 def list_split(
     root: Path,
     wanted: tuple[str, ...],
-    or_whole: bool = True,
+    allow_unsplit: bool = True,
     label: str | None = None,
     only: Mapping[str, str] | None = None,
 ) -> Listing:
-    """The first of the `wanted` splits that has labels, or else the first that there is.
+    """List the first of the `wanted` splits that has labels, or else the first that exists.
 
-    With `or_whole`, data that is not divided stands for any split. `label` names a Parquet column.
-    `only` maps classes to folders, and spares listing the others where those exist.
+    With `allow_unsplit`, data that is not divided serves as any split. `label` names a Parquet
+    column. `only` maps classes to folders: if all of those exist, no others are listed.
     """
-    read = partial(_list, root, label=label, only=only)
+    read = partial(_read, root, label=label, only=only)
     unlabelled = []
-    for listing in _listings(root, wanted, or_whole, read):
+    for listing in _listings(root, wanted, allow_unsplit, read):
         if not listing.has_classes:
             unlabelled.append(listing)
         elif unlabelled:
-            return listing.noted(f"{text(root.name)} has no test labels, so its val split is read.")
+            note = f"{path_text(root.name)} has no test labels, so its val split is read."
+            return listing.noted(note)
         else:
             return listing
     return unlabelled[0]
 
 
 def _listings(
-    root: Path, wanted: tuple[str, ...], or_whole: bool, read: Callable[[Place], Listing]
+    root: Path, wanted: tuple[str, ...], allow_unsplit: bool, read: Callable[[Place], Listing]
 ) -> Iterator[Listing]:
-    """Each of the `wanted` splits that exists, by the names of files or by marks within them."""
+    """Yield each of the `wanted` splits that exists, by file and folder names or by columns."""
     layout = find_splits(root) if root.is_dir() else Layout()
     unread = [path for path in layout.unread if not mentions_masks(path.name)]
-    notes = passed_over(root, unread, "in no split")
+    notes = skipped_note(root, unread, "in no split")
     if named := [split for split in wanted if split in layout.places]:
         for split in named:
             listing = read(layout.places[split]).noted(*notes)
-            yield listing.part(split) if split in listing.marked else _whole(listing, split)
+            yield listing.part(split) if split in listing.marked else _use_as_split(listing, split)
         return
     # One table may hold every split, and a train.csv may mark some of its rows as val.
-    place = layout.places.get("train") if layout.places else _unsplit(root)
-    if place == root and root.is_dir() and not (or_whole or holds_images(root)):
+    place = layout.places.get("train") if layout.places else _unsplit_place(root)
+    if place == root and root.is_dir() and not (allow_unsplit or holds_images(root)):
         place = None
     whole = read(place).noted(*notes) if place else None
     name = wanted[0]
     if whole and (marked := [split for split in wanted if split in whole.marked]):
         yield from map(whole.part, marked)
-    elif whole and (len(whole.marked) > 1 or (or_whole and not layout.places)):
-        yield _whole(whole, name)
+    elif whole and (len(whole.marked) > 1 or (allow_unsplit and not layout.places)):
+        yield _use_as_split(whole, name)
     elif root.is_dir():
         raise UserError(
             f"{root} has no {name} data. It needs {name}.parquet, {name}.csv or {name}/<class>/ "
@@ -81,8 +82,8 @@ def _listings(
         )
 
 
-def _whole(listing: Listing, split: str) -> Listing:
-    """A listing in which no image is marked as `split` stands for it only if it is undivided."""
+def _use_as_split(listing: Listing, split: str) -> Listing:
+    """Use a whole listing as `split`, which none of its images is marked as. Raises if divided."""
     if len(marked := listing.marked) > 1:
         raise UserError(
             f"{listing.origin} has no {split} data: its images are marked "
@@ -93,13 +94,16 @@ def _whole(listing: Listing, split: str) -> Listing:
     return listing
 
 
-def _unsplit(path: Path) -> Place:
-    """What to read where no name marks a split: a table if one says more than the folders do."""
+def _unsplit_place(path: Path) -> Place:
+    """What to read when no name marks a split: Parquet shards, a table, or the folder itself.
+
+    A table of paths is chosen only if it marks splits, or is Parquet with no image files beside it.
+    """
     if not path.is_dir():
-        if path.suffix.lower() not in (".parquet", *LISTS):
+        if path.suffix.lower() not in (".parquet", *LIST_SUFFIXES):
             raise UserError(f"{path} is not a folder, a Parquet file or a CSV list of images.")
         return [path] if is_parquet(path) else path
-    files = [each for each in entries(path, only=(".parquet", *LISTS)) if not each.is_dir()]
+    files = [p for p in list_dir(path, only=(".parquet", *LIST_SUFFIXES)) if not p.is_dir()]
     if shards := [each for each in files if is_parquet(each) and has_images(each, or_paths=False)]:
         return shards
     dividing: list[Path] = []
@@ -112,12 +116,13 @@ def _unsplit(path: Path) -> Place:
         names = list_names(file.name for file in dividing)
         raise UserError(f"Several tables divide {path} into splits: {names}. Name one of them.")
     if dividing:
-        return _unsplit(dividing[0])
+        return _unsplit_place(dividing[0])
     shards = list(filter(is_parquet, files))
     return shards if shards and not any(map(is_image_file, files_below(path))) else path
 
 
-def _list(root: Path, place: Place, label: str | None, only: Mapping[str, str] | None) -> Listing:
+def _read(root: Path, place: Place, label: str | None, only: Mapping[str, str] | None) -> Listing:
+    """List the images in a `Place`, with the reader for its kind."""
     root = root if root.is_dir() else root.parent
     if isinstance(place, list):
         return list_parquet(root, place, label)

@@ -19,18 +19,23 @@ RETRY_SECONDS = (1, 4, 15)
 
 @dataclass(frozen=True)
 class Download:
+    """A file to download: its URL, the name to save it under and its checksum."""
+
     url: str
     name: str
     checksum: str  # "sha256:…" or "md5:…"
 
     def fetch(self, folder: Path, progress: Progress = silent) -> Path:
-        """The verified file in `folder`. One placed there by hand is used as it is."""
+        """Download into `folder` with retries, and return the verified file's path.
+
+        A file already there with the right checksum, such as one placed by hand, is used as it is.
+        """
         delays = iter(RETRY_SECONDS)
         while True:
             try:
                 return self._fetch_once(folder, progress)
             except (OSError, ValueError) as error:
-                if not _transient(error) or (delay := next(delays, None)) is None:
+                if not _is_transient(error) or (delay := next(delays, None)) is None:
                     wrong = type(error) is ValueError
                     reason = "what arrived has the wrong checksum" if wrong else error
                     raise UserError(
@@ -42,13 +47,13 @@ class Download:
 
     def _fetch_once(self, folder: Path, progress: Progress) -> Path:
         with ExitStack() as stack:
-            bar = _Bar(stack, progress, f"Downloading {self.name}")
+            bar = _PoochProgress(stack, progress, f"Downloading {self.name}")
             downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 18, timeout=60)
             pooch.retrieve(self.url, self.checksum, self.name, folder, downloader=downloader)
         return folder / self.name
 
     def unpack(self, inside: str, folder: Path, progress: Progress = silent) -> Path:
-        """The archive's folder `inside`. It appears whole or not at all."""
+        """Fetch and atomically unpack the archive, once, and return its folder `inside`."""
         unpacked = folder / "unpacked"
         if not unpacked.is_dir():
             archive = self.fetch(folder, progress)
@@ -64,17 +69,21 @@ class Download:
         return unpacked / inside
 
 
-def _transient(error: Exception) -> bool:
-    """A broken connection, a damaged file or a busy server. Not a missing file or a full disk."""
+def _is_transient(error: Exception) -> bool:
+    """Whether a retry may help: a broken connection, a damaged file or a busy server.
+
+    It does not for a missing file or a full disk.
+    """
     if (response := getattr(error, "response", None)) is not None:
         return response.status_code >= 500 or response.status_code in (408, 429)
     return not getattr(error, "errno", None)
 
 
 def extract(archive: Path, folder: Path) -> None:
-    """Write plain files, and only below `folder`. A link becomes a copy of the member it names.
+    """Unpack a zip or tar archive as plain files, and only below `folder`.
 
-    tarfile's own `filter` is missing before Python 3.11.4.
+    A tar link becomes a copy of the member it names. tarfile's own `filter` is missing before
+    Python 3.11.4.
     """
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
@@ -96,8 +105,8 @@ def extract(archive: Path, folder: Path) -> None:
                     shutil.copyfileobj(source, file)
 
 
-class _Bar:
-    """Our progress reporting, in the shape that pooch drives."""
+class _PoochProgress:
+    """Adapts a `Progress` to the tqdm-like interface that pooch calls."""
 
     total = 0
 
@@ -113,4 +122,4 @@ class _Bar:
         self._advance = lambda size: None  # pooch replays the total once it has finished.
 
     def close(self) -> None:
-        """The stack closes the report."""
+        """Do nothing: the `ExitStack` closes the progress display."""

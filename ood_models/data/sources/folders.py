@@ -1,4 +1,4 @@
-"""Image files in folders, as people keep them."""
+"""Listing the image files in folders, with or without a folder for each class."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,14 +12,14 @@ from ood_models.data.decoding.decode import IMAGE_SUFFIXES, is_image
 from ood_models.data.imageset import WHOLE_FILE, ImageSet
 from ood_models.data.sources.listing import UNLABELLED, Listing
 from ood_models.data.sources.masks import find_masks
-from ood_models.data.sources.names import class_name, split_mark, text
+from ood_models.data.sources.names import class_name, path_text, split_mark
 from ood_models.errors import UserError, list_names
 
 
-def entries(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
-    """A folder's content in name order, without what systems and archivers hide there.
+def list_dir(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
+    """A folder's content in name order, without hidden files and archivers' metadata folders.
 
-    `only` keeps the folders, and the files with those suffixes.
+    `only` restricts the files, but not the folders, to those suffixes.
     """
     try:
         with os.scandir(folder) as found:
@@ -33,7 +33,7 @@ def entries(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every file at any depth. Links are followed, except back up to a containing folder."""
     above = (*above, folder.resolve())
-    for path in entries(folder):
+    for path in list_dir(folder):
         if not path.is_dir():
             yield path
         elif not any(parent.is_relative_to(path.resolve()) for parent in above):
@@ -41,30 +41,35 @@ def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def is_image_file(path: Path) -> bool:
-    """By its suffix, so that a damaged image or a broken link is reported, or by its content."""
+    """Whether a path is an image, by its suffix or else by its content.
+
+    The suffix is enough, so that a damaged image or a broken link is reported and not skipped.
+    """
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return path.is_file() or not path.exists()
     return path.is_file() and is_image(path)
 
 
 def holds_images(folder: Path) -> bool:
+    """Whether there is an image or a Parquet file at any depth below `folder`."""
     return any(p.suffix.lower() == ".parquet" or is_image_file(p) for p in files_below(folder))
 
 
 def read_class_folders(root: Path) -> ImageSet:
-    """`root/<class>/**/<image>`."""
-    return list_folder(root).checked(labelled=True)
+    """The labelled images in `root/<class>/**/<image>`."""
+    return list_folder(root).to_image_set(labelled=True)
 
 
 def list_folder(root: Path) -> Listing:
-    """Class folders or, if some images are in none, every image at any depth without labels."""
-    content = entries(root)
+    """List images by class folder or, if any lie directly in `root`, all without labels."""
+    content = list_dir(root)
     files = [path for path in content if not path.is_dir()]
     if loose := next(filter(is_image_file, files), None):
         listing = list_classes(root, {class_name(root.name): root})
-        advice = f"{text(loose)} is in no class folder. Put each image in {text(root)}/<class>/."
+        image, folder = path_text(loose), path_text(root)
+        advice = f"{image} is in no class folder. Put each image in {folder}/<class>/."
         images = replace(listing.images, labels=np.full(len(listing.images), UNLABELLED))
-        return replace(listing, images=images, no_label=lambda *_: advice)
+        return replace(listing, images=images, label_error=lambda *_: advice)
     folders = [p for p in content if p.is_dir() and not root.resolve().is_relative_to(p.resolve())]
     classes = {class_name(path.name): path for path in folders}
     if len(classes) < len(folders):
@@ -78,7 +83,7 @@ def list_classes(root: Path, classes: Mapping[str, Path], passed: Sequence[Path]
     paths = [path for group in found.values() for path in group]
     if not paths:
         raise UserError(" ".join((f"{root} holds no images.", *notes)))
-    ids = [text(path.relative_to(root.parent).as_posix()) for path in paths]
+    ids = [path_text(path.relative_to(root.parent).as_posix()) for path in paths]
     labels = np.repeat(np.arange(len(found)), [len(group) for group in found.values()])
     images = file_set(paths, ids, labels, tuple(found)).noted(*notes)
     return Listing(root, class_name(root.name), images, lambda *_: "", _marked_splits(paths))
@@ -87,7 +92,10 @@ def list_classes(root: Path, classes: Mapping[str, Path], passed: Sequence[Path]
 def find_images(
     root: Path, folders: Mapping[str, Path], passed: Sequence[Path] = ()
 ) -> tuple[dict[str, list[Path]], list[str]]:
-    """The image files in each folder below `root`, and notes on the masks and other files there."""
+    """The image files below each named folder, and notes on the masks and other files skipped.
+
+    `passed` are files already skipped, to count in the notes.
+    """
     found: dict[str, list[Path]] = {name: [] for name in folders}
     others = list(passed)
     for name, folder in folders.items():
@@ -95,22 +103,18 @@ def find_images(
             (found[name] if is_image_file(path) else others).append(path)
     masks = find_masks(root, [path for group in found.values() for path in group])
     if masks:
-        kept = {
-            name: [path for path in group if path not in masks] for name, group in found.items()
-        }
+        kept = {name: [p for p in group if p not in masks] for name, group in found.items()}
         found = {name: group for name, group in kept.items() if group or not found[name]}
-    return found, [
-        *passed_over(root, others, "not images"),
-        *passed_over(root, sorted(masks), "masks"),
-    ]
+    notes = skipped_note(root, others, "not images") + skipped_note(root, sorted(masks), "masks")
+    return found, notes
 
 
-def passed_over(root: Path, paths: Sequence[Path], what: str) -> list[str]:
-    """A note that counts the files or folders that are not read, if there are any."""
-    names = list_names((text(path.relative_to(root).as_posix()) for path in paths), 3)
+def skipped_note(root: Path, paths: Sequence[Path], what: str) -> list[str]:
+    """A list of one note that counts the skipped `paths`, or an empty list if there are none."""
+    names = list_names((path_text(path.relative_to(root).as_posix()) for path in paths), 3)
     kind = "folder" if paths and all(path.is_dir() for path in paths) else "file"
     count = f"{len(paths):,} {kind}{'s' * (len(paths) > 1)}"
-    return [f"Passed over {count} in {text(root)} ({what}): {names}."] if paths else []
+    return [f"Passed over {count} in {path_text(root)} ({what}): {names}."] if paths else []
 
 
 def _marked_splits(paths: Sequence[Path]) -> np.ndarray | None:
@@ -128,6 +132,7 @@ def _marked_splits(paths: Sequence[Path]) -> np.ndarray | None:
 def file_set(
     paths: Sequence[Path], ids: Sequence[str], labels: np.ndarray, classes: Sequence[str]
 ) -> ImageSet:
+    """An `ImageSet` with one file for each image. `labels` (N,) are indices into `classes`."""
     return ImageSet(
         ids=np.array(ids, dtype=object),
         labels=labels,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ood_models.data.sources.names import IMAGES, MASKS, plain, words
+from ood_models.data.sources.names import IMAGES, MASKS, name_key, words
 from ood_models.errors import UserError, list_names
 
-# Plain names, in order of preference.
+# Column names as `name_key` gives them, in order of preference.
 PATH = (
     *("path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagefilename"),
     *("imagename", "img", "imgpath", "imgfile", "imgname", "fname", "relativepath", "relpath"),
@@ -25,21 +25,21 @@ BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
-def column_named(wanted: Iterable[str], columns: Iterable[str]) -> str | None:
-    """The column that has the first of the `wanted` names, however it is spelt."""
-    found = {plain(column): column for column in reversed(list(columns))}
+def find_column(wanted: Iterable[str], columns: Iterable[str]) -> str | None:
+    """The column matching the earliest of the `wanted` names, ignoring case and punctuation."""
+    found = {name_key(column): column for column in reversed(list(columns))}
     return next((found[name] for name in wanted if name in found), None)
 
 
 def image_column(schema: pa.Schema, file: str | Path) -> str | None:
-    """The column of images: `struct<bytes, path>` as on Hugging Face, plain binary, or paths."""
+    """The image column's name, if any: Hugging Face's `struct<bytes, path>`, binary or paths."""
     structs = [f for f in schema if pa.types.is_struct(f.type)]
     held = [f.name for f in structs if {"bytes", "path"} & set(f.type.names)]
     binary = [f.name for f in schema if f.type in BINARY]
     likely = [name for name in held + binary if not set(words(name)) & set(NOT_THE_IMAGE)]
-    named = [name for name in likely if plain(name) in IMAGES]
+    named = [name for name in likely if name_key(name) in IMAGES]
     found = named or [name for name in likely if name in held] or likely
-    if not found and (paths := column_named(PATH, (f.name for f in schema if f.type in TEXT))):
+    if not found and (paths := find_column(PATH, (f.name for f in schema if f.type in TEXT))):
         return paths
     if len(found := found or held) > 1:
         raise UserError(
@@ -49,15 +49,15 @@ def image_column(schema: pa.Schema, file: str | Path) -> str | None:
     return found[0] if found else None
 
 
-def roots(table: Path) -> list[Path]:
-    """The folders where a table's paths may start, the likeliest first."""
+def path_roots(table: Path) -> list[Path]:
+    """The folders to which a table's paths may be relative, the likeliest first."""
     openood = ("../../images_classic", "../../images_largescale")
     places = (".", *openood, table.stem, f"{table.stem}_images", "images", "..")
     return [(table.parent / place).resolve() for place in places]
 
 
-def file_at(root: Path, name: str) -> Path:
-    """The file that a table names. Windows writes backslashes, and macOS decomposes accents."""
+def resolve_file(root: Path, name: str) -> Path:
+    """Resolve a table's path, allowing for Windows backslashes and decomposed (macOS) accents."""
     path = root / Path(name).expanduser() if name.startswith("~/") else root / name
     if (name.isascii() and "\\" not in name) or os.path.lexists(path):
         return path

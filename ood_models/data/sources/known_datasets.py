@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cache
 
 from ood_models.data.sources.catalog import IMAGENET30
-from ood_models.data.sources.names import plain
+from ood_models.data.sources.names import name_key
 
 CIFAR10 = {"airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"}
 SOME_OF_CIFAR100 = {"aquarium_fish", "lawn_mower", "maple_tree", "sweet_pepper", "willow_tree"}
@@ -26,14 +26,15 @@ def from_imagenet(classes: Collection[str]) -> bool:
         return True
     ids, words = _imagenet_names()
     known = ids | words if len(classes) >= FEWEST_IMAGENET_WORDS else ids
-    matches = sum(plain(name.partition(",")[0]) in known for name in classes)
+    matches = sum(name_key(name.partition(",")[0]) in known for name in classes)
     return matches >= IMAGENET_SHARE * len(classes) > 0
 
 
 @cache
 def _imagenet_names() -> tuple[set[str], set[str]]:
+    """ImageNet-1k's WordNet ids, and all its classes' synonyms, each as a `name_key`."""
     from timm.data import ImageNetInfo
 
     info = ImageNetInfo()
     synonyms = ",".join(info.label_descriptions()).split(",")
-    return set(map(plain, info.label_names())), set(map(plain, synonyms))
+    return set(map(name_key, info.label_names())), set(map(name_key, synonyms))

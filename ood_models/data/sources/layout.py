@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ood_models.data.sources.folders import entries, holds_images, is_image_file
-from ood_models.data.sources.lists import LISTS, is_image_list
+from ood_models.data.sources.folders import holds_images, is_image_file, list_dir
+from ood_models.data.sources.lists import LIST_SUFFIXES, is_image_list
 from ood_models.data.sources.masks import mentions_masks
 from ood_models.data.sources.names import (
     ANOMALOUS,
@@ -13,17 +13,18 @@ from ood_models.data.sources.names import (
     SPLITS,
     Mark,
     class_name,
-    plain,
+    name_key,
+    path_text,
     split_mark,
-    text,
     words,
 )
 from ood_models.data.sources.parquet import has_images, is_parquet
 from ood_models.errors import UserError, list_names
 
 # Folders that are kept beside a dataset's splits, and are no classes.
-ASIDE = (
+AUXILIARY = (
     *ANOMALOUS,
+    "groundtruth",
     *("unlabeled", "unlabelled", "extra", "new", "pred", "predict", "predictions", "inference"),
     *("calibration", "calib", "samples", "examples", "docs", "assets", "outputs", "results"),
 )
@@ -34,6 +35,8 @@ Place = list[Path] | Path | dict[str, Path]
 
 @dataclass(frozen=True)
 class Layout:
+    """Where each split of a dataset is, and which of its entries belong to none."""
+
     places: dict[str, Place] = field(default_factory=dict)  # by split: train, test or val
     unread: tuple[Path, ...] = ()  # what holds images, and belongs to no split
 
@@ -42,15 +45,15 @@ def find_splits(root: Path) -> Layout:
     """The splits in `root`, in its only folder, or in each of its class folders."""
     if (layout := _splits_in(root)).places:
         return layout
-    content = entries(root)
+    content = list_dir(root)
     folders = [
         path
         for path in content
         if path.is_dir() and not root.resolve().is_relative_to(path.resolve()) and _holds(path)
     ]
     loose = any(is_image_file(path) for path in content if not path.is_dir())
-    kept = [folder for folder in folders if not _is_aside(folder.name)]
-    if any(plain(folder.name) in IMAGES for folder in kept):
+    kept = [folder for folder in folders if not _is_auxiliary(folder.name)]
+    if any(name_key(folder.name) in IMAGES for folder in kept):
         kept = [folder for folder in kept if not mentions_masks(folder.name)]
     inner = {f: find_splits(f) if len(kept) == 1 else _splits_in(f, True) for f in kept}
     inner = {folder: layout for folder, layout in inner.items() if layout.places}
@@ -60,8 +63,8 @@ def find_splits(root: Path) -> Layout:
         return Layout()
     if not in_parquet and (loose or len(inner) < len(kept)):
         raise UserError(
-            f"{text(next(iter(inner)))} is divided into splits, and other images in {text(root)} "
-            "are not. Name one folder, or divide them all."
+            f"{path_text(next(iter(inner)))} is divided into splits, and other images in "
+            f"{path_text(root)} are not. Name one folder, or divide them all."
         )
     unread = tuple(folder for folder in folders if folder not in inner)
     if len(inner) == 1:
@@ -79,18 +82,21 @@ def find_splits(root: Path) -> Layout:
 
 
 def _splits_in(root: Path, pairs_only: bool = False) -> Layout:
-    """Among a folder's own entries. With `pairs_only`, no lone folder is worth a question."""
-    content = entries(root, only=(".parquet", *LISTS))
+    """Find the splits among a folder's direct entries.
+
+    With `pairs_only`, a lone folder that may be either a split or a class raises no error.
+    """
+    content = list_dir(root, only=(".parquet", *LIST_SUFFIXES))
     marks = {path: mark for path in content if (mark := _mark(path, root)) and _holds(path)}
     if not marks:
         return Layout()
     others = [p for p in content if p not in marks and (p.is_dir() or is_parquet(p)) and _holds(p)]
-    if not _are_splits(root, marks, [p for p in others if not _is_aside(p.name)], pairs_only):
+    if not _are_splits(root, marks, [p for p in others if not _is_auxiliary(p.name)], pairs_only):
         return Layout()
     places, unread = {}, []
     for split in SPLITS:
         if paths := [path for path, mark in marks.items() if mark.split == split]:
-            places[split], spare = _place(root, paths, marks)
+            places[split], spare = _choose(root, paths, marks)
             unread += spare
     if any(isinstance(place, Path) and place.is_file() for place in places.values()):
         others = []  # The lists name the images in them.
@@ -98,7 +104,10 @@ def _splits_in(root: Path, pairs_only: bool = False) -> Layout:
 
 
 def _mark(path: Path, root: Path) -> Mark | None:
-    """Shards such as `train-00000-of-00002` and OpenOOD's `train_<folder>` are plain `train`."""
+    """The split that an entry's name mentions, if any.
+
+    Shards such as `train-00000-of-00002` and OpenOOD's `train_<folder>` count as plain `train`.
+    """
     name = path.name if path.is_dir() else path.stem
     if is_parquet(path) and (mark := split_mark(name.split("-")[0])) and not mark.rest:
         return mark
@@ -106,35 +115,40 @@ def _mark(path: Path, root: Path) -> Mark | None:
 
 
 def _are_splits(root: Path, marks: dict[Path, Mark], others: list[Path], quiet: bool) -> bool:
-    """Whether the names that mention a split mean it, and are not classes such as `train`."""
+    """Whether the entries named like splits are splits, not classes such as `bullet_train`.
+
+    `others` are the remaining entries with images. An ambiguous case raises, unless `quiet`.
+    """
     bare = [path for path, mark in marks.items() if not mark.rest]
-    if _differ((mark.rest, mark.split) for mark in marks.values()):
+    if _has_split_pair((mark.rest, mark.split) for mark in marks.values()):
         return True  # train and test, or seg_train and seg_test
-    if not others and _differ((mark.leads, mark.split) for mark in marks.values()):
+    if not others and _has_split_pair((mark.leads, mark.split) for mark in marks.values()):
         return True  # normal_train and mixed_test, but not bullet_train and test_tube
     if not bare:
         return not others and len(marks) == 1 and not _is_flat(next(iter(marks)))
-    if len(bare) > 1 or (lone := bare[0]).is_file() or plain(lone.name) not in ("train", "valid"):
+    lone = bare[0]
+    if len(bare) > 1 or lone.is_file() or name_key(lone.name) not in ("train", "valid"):
         return True
     peers = [p for p in (*others, *marks) if p != lone and _is_flat(p) == _is_flat(lone)]
     if not _is_flat(lone):
         return len(peers) < 5
-    if len(peers) == 1 and plain(peers[0].name) != "invalid" and not quiet:
+    if len(peers) == 1 and name_key(peers[0].name) != "invalid" and not quiet:
         raise UserError(
-            f"{text(lone)} may be a split, or a class like {text(peers[0].name)} beside it. For a "
-            f"split, name that folder itself. For classes, move both into {text(root)}/training/."
+            f"{path_text(lone)} may be a split, or a class like {path_text(peers[0].name)} "
+            "beside it. For a split, name that folder itself. For classes, move both into "
+            f"{path_text(root)}/training/."
         )
     return not peers
 
 
-def _differ(pairs: Iterable[tuple[object, str]]) -> bool:
+def _has_split_pair(pairs: Iterable[tuple[object, str]]) -> bool:
     """Whether some key comes with two different splits."""
     distinct = set(pairs)
     return len({key for key, _ in distinct}) < len(distinct)
 
 
-def _place(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Place, list[Path]]:
-    """The best of the entries that name one split, and those of its kind that are left over."""
+def _choose(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Place, list[Path]]:
+    """Choose among the entries that name one split. Also returns the folders left unread."""
     paths = [path for path in paths if not marks[path].rest] or paths
     if shards := list(filter(is_parquet, paths)):
         return shards, []
@@ -149,22 +163,25 @@ def _place(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Plac
     if best or len(found) == 1:
         best = best or found[0]
         spare = [p for p in marks if p != best and marks[p].split == marks[best].split]
-        return _inside(best), [p for p in spare if p.is_dir() and best.is_dir()]
+        return _unwrap(best), [p for p in spare if p.is_dir() and best.is_dir()]
     by_class = {class_name(marks[path].rest): path for path in found if _is_flat(path)}
     if len(by_class) < len(found):
         raise UserError(
-            f"{text(root)} has several that may be its {marks[found[0]].split} data: "
-            f"{list_names(text(path.name) for path in found)}. Name one of them, or rename "
+            f"{path_text(root)} has several that may be its {marks[found[0]].split} data: "
+            f"{list_names(path_text(path.name) for path in found)}. Name one of them, or rename "
             "the others."
         )
     return by_class, []
 
 
-def _inside(path: Path) -> Place:
-    """A split's folder may hold Parquet files or, once unpacked, only a folder of its own name."""
+def _unwrap(path: Path) -> Place:
+    """Look inside a split's folder for Parquet shards, or for a lone folder of the same name.
+
+    Unpacking an archive often leaves the latter. Any other path is returned as it is.
+    """
     if not path.is_dir():
         return path
-    content = entries(path, only=(".parquet",))
+    content = list_dir(path, only=(".parquet",))
     if shards := [each for each in content if is_parquet(each) and has_images(each)]:
         return shards
     return content[0] if [p.name for p in content] == [path.name] and not _is_flat(path) else path
@@ -178,8 +195,10 @@ def _holds(path: Path) -> bool:
 
 
 def _is_flat(path: Path) -> bool:
-    return path.is_dir() and any(is_image_file(p) for p in entries(path) if not p.is_dir())
+    """Whether `path` is a folder with image files directly in it."""
+    return path.is_dir() and any(is_image_file(p) for p in list_dir(path) if not p.is_dir())
 
 
-def _is_aside(name: str) -> bool:
-    return plain(name) in (*ASIDE, "groundtruth") or words(name) in (["masks"], ["annotations"])
+def _is_auxiliary(name: str) -> bool:
+    """Whether a folder's name marks it as neither a split nor a class, as `docs` or `masks`."""
+    return name_key(name) in AUXILIARY or words(name) in (["masks"], ["annotations"])

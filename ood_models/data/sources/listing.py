@@ -24,25 +24,29 @@ class Listing:
     origin: Path  # the file or folder, for messages
     name: str  # the class of images that have none
     images: ImageSet  # with UNLABELLED where there is no label
-    no_label: Callable[[ImageSet, int], str]  # The message for an image without one.
+    label_error: Callable[[ImageSet, int], str]  # The message for an image without one.
     splits: np.ndarray | None = None  # train, test, val, or a cell that names none of them
     groups: np.ndarray | None = None
-    doubt: str = ""  # why `splits` cannot be trusted
+    split_error: str = ""  # why `splits` cannot be trusted
     all_or_no_labels: bool = False  # Typed by hand, so that a missing label is a slip.
 
     def noted(self, *notes: str) -> Self:
+        """A copy with more notes for the user."""
         return replace(self, images=self.images.noted(*notes))
 
     @property
     def marked(self) -> list[str]:
-        """The distinct marks of splits."""
-        if self.doubt:
-            raise UserError(self.doubt)
+        """The distinct values of `splits`, sorted. Raises `split_error` if there is one."""
+        if self.split_error:
+            raise UserError(self.split_error)
         return [] if self.splits is None else sorted(set(self.splits))
 
     @property
     def has_classes(self) -> bool:
-        """Whether the labels tell anything. Those of a competition's test set do not."""
+        """Whether the labels are real classes, not absent or one placeholder such as `test`.
+
+        A competition's test set has none.
+        """
         if (labels := np.unique(self.images.labels))[0] == UNLABELLED:
             return len(labels) > 1
         name = self.images.classes[labels[0]]
@@ -51,7 +55,7 @@ class Listing:
         return len(labels) > 1 or name.isdecimal() or not placeholder
 
     def part(self, split: str) -> Self:
-        """The images marked as `split`."""
+        """The images marked as `split`, with a note that counts the others."""
         assert self.splits is not None
         rows = self.splits == split
         others = (name or "blank" for name in self.marked if name != split)
@@ -63,13 +67,17 @@ class Listing:
         part = replace(self, images=self.images.take(rows), splits=self.splits[rows], groups=groups)
         return part if rows.all() else part.noted(note)
 
-    def checked(self, labelled: bool = False) -> ImageSet:
-        """The images with a class each. Unless they must be `labelled`, they may all be one."""
+    def to_image_set(self, labelled: bool = False) -> ImageSet:
+        """The images with a class each and their groups applied.
+
+        A missing label raises if `labelled`, or if `all_or_no_labels` and others have one.
+        Otherwise the images without labels form one class.
+        """
         images = self.images
         missing = images.labels == UNLABELLED
         if missing.any():
             if labelled or (self.all_or_no_labels and not missing.all()):
-                raise UserError(self.no_label(images, int(missing.argmax())))
+                raise UserError(self.label_error(images, int(missing.argmax())))
             classes = (self.name,) if missing.all() else (*images.classes, "unlabelled")
             labels = np.where(missing, len(classes) - 1, images.labels)
             images = replace(images, labels=labels, classes=classes)
@@ -80,7 +88,7 @@ class Listing:
         return images.grouped(self.groups.tolist())
 
 
-def numbered(cells: Iterable[str], classes: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each cell's index among the distinct `classes`, or UNLABELLED; and those classes."""
+def to_labels(cells: Iterable[str], classes: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """(N,) each cell's index among the distinct `classes`, or UNLABELLED; and those classes."""
     index = {name: number for number, name in enumerate(dict.fromkeys(classes))}
     return np.array([index.get(cell, UNLABELLED) for cell in cells], dtype=int), tuple(index)

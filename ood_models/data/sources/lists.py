@@ -2,101 +2,98 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from os.path import lexists
 from pathlib import Path
 from typing import NamedTuple
 
 from ood_models.data.decoding.decode import IMAGE_SUFFIXES
 from ood_models.data.imageset import ImageSet
-from ood_models.data.sources.columns import GROUP, LABEL, SPLIT, with_columns
+from ood_models.data.sources.columns import GROUP, LABEL, SPLIT, apply_columns
 from ood_models.data.sources.folders import file_set
-from ood_models.data.sources.image_column import PATH, column_named, file_at, roots
-from ood_models.data.sources.listing import Listing, numbered
-from ood_models.data.sources.names import class_name, plain
+from ood_models.data.sources.image_column import PATH, find_column, path_roots, resolve_file
+from ood_models.data.sources.listing import Listing, to_labels
+from ood_models.data.sources.names import class_name, name_key
 from ood_models.errors import UserError
 
-LISTS = (".csv", ".tsv", ".txt")
+LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 LINES_ABOVE_HEADER = 20
 
 
 class Rows(NamedTuple):
+    """A parsed list: its column names, and each row's cells."""
+
     header: list[str]
     cells: dict[int, Sequence[str]]  # by line number
-
-
-def read_image_list(path: Path) -> ImageSet:
-    """Every row of a list, whatever its split."""
-    return list_table(path).checked()
 
 
 def is_image_list(path: Path) -> bool:
     """Whether a text file starts with a header that has a column of paths, or with a path."""
     with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
         lines = file.read(1 << 14).replace("\0", "").strip("\ufffd\n").split("\n")
-        return _header(lines) is not None or _plain_row(path, lines[0].strip(), True) is not None
+        return _header(lines) is not None or _parse_line(path, lines[0].strip(), True) is not None
     return False
 
 
 def list_table(path: Path) -> Listing:
-    """A list's rows. Paths are absolute, or start at one of `roots`."""
+    """List the images in a CSV or OpenOOD list. Relative paths start at one of `path_roots`."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"Cannot read {path} as a list of images: {error}. Save it as CSV in UTF-8."
         ) from error
-    header, rows = _csv_rows(path, lines) or _plain_rows(path, lines)
+    header, rows = _csv_rows(path, lines) or _headerless_rows(path, lines)
     if not rows:
         raise UserError(f"{path} lists no images.")
     table = dict(zip(header, zip(*rows.values(), strict=True), strict=True))
     table = {column: cells for column, cells in table.items() if any(cells)}
-    ids = table.pop(column_named(PATH, header) or "")
-    starts = roots(path)
-    root = next((r for r in starts if any(os.path.lexists(file_at(r, n)) for n in ids[:100])), None)
+    ids = table.pop(find_column(PATH, header) or "")
+    starts = path_roots(path)
+    root = next((r for r in starts if any(lexists(resolve_file(r, n)) for n in ids[:100])), None)
     if root is None:
         raise UserError(f"{path} lists {ids[0]}, which is not in {starts[0]}. Paths start there.")
 
-    label = column_named(LABEL, table)
+    label = find_column(LABEL, table)
     cells = [class_name(cell) for cell in table.pop(label)] if label else [""] * len(ids)
     names = set(cells) - {""}
     by_number = all(re.fullmatch(r"-?\d+", name) for name in names)
-    labels, classes = numbered(cells, sorted(sorted(names), key=int if by_number else str))
-    images = file_set([file_at(root, name) for name in ids], ids, labels, classes)
+    labels, classes = to_labels(cells, sorted(sorted(names), key=int if by_number else str))
+    images = file_set([resolve_file(root, name) for name in ids], ids, labels, classes)
 
-    def no_label(part: ImageSet, row: int) -> str:
+    def label_error(part: ImageSet, row: int) -> str:
         if not label:
             return f"{path} needs a column named label."
         return f"{path}, line {list(rows)[part.sources[row]]}: it has no label, and others do."
 
-    listing = Listing(path, class_name(path.stem), images, no_label, all_or_no_labels=True)
-    return with_columns(listing, table)
+    listing = Listing(path, class_name(path.stem), images, label_error, all_or_no_labels=True)
+    return apply_columns(listing, table)
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """Its line number, delimiter and cells. A spreadsheet may have a title above it."""
+    """The header's (line number, delimiter, cells), or None. A title may stand above it."""
     for number, line in enumerate(lines[:LINES_ABOVE_HEADER], 1):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if column_named(PATH, cells):
+            if find_column(PATH, cells):
                 return number, delimiter, [cell.strip() for cell in cells]
     return None
 
 
 def _csv_rows(path: Path, lines: list[str]) -> Rows | None:
-    """None if there is no header."""
+    """Parse a delimited table, or return None if it has no header with a column of paths."""
     if not (found := _header(lines)):
         return None
     above, delimiter, header = found
-    spellings = list(map(plain, header))
+    spellings = list(map(name_key, header))
     for number, name in enumerate(spellings):
         if name in spellings[:number] and name in (*PATH, *LABEL, *GROUP, *SPLIT):
             raise UserError(f"{path} has two columns named {header[number]}. Rename one.")
         if not name or name in spellings[:number]:
             header[number] = f"column {number + 1}"
-    paths, rows = header.index(column_named(PATH, header) or ""), Rows(header, {})
+    paths, rows = header.index(find_column(PATH, header) or ""), Rows(header, {})
     body = io.StringIO("\n".join(lines[above:]))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -114,10 +111,11 @@ def _csv_rows(path: Path, lines: list[str]) -> Rows | None:
     return rows
 
 
-def _plain_rows(path: Path, lines: list[str]) -> Rows:
+def _headerless_rows(path: Path, lines: list[str]) -> Rows:
+    """Parse a list without a header, of one path a line and perhaps its class number."""
     rows = Rows(["path", "label"], {})
     for number, line in enumerate(map(str.strip, lines), 1):
-        if cells := _plain_row(path, line):
+        if cells := _parse_line(path, line):
             rows.cells[number] = cells
         elif line:
             raise UserError(
@@ -127,8 +125,8 @@ def _plain_rows(path: Path, lines: list[str]) -> Rows:
     return rows
 
 
-def _plain_row(path: Path, line: str, needs_suffix: bool = False) -> tuple[str, str] | None:
-    """A path, in OpenOOD's lists followed by a space and the class's number."""
+def _parse_line(path: Path, line: str, needs_suffix: bool = False) -> tuple[str, str] | None:
+    """Parse a line as (path, label), or None. In OpenOOD's lists a class number follows a space."""
     found = re.fullmatch(r"(.+?)\s+(-?\d+)", line) if path.suffix.lower() == ".txt" else None
     name, label = (found[1], found[2]) if found else (line, "")
     is_path = Path(name).suffix.lower() in IMAGE_SUFFIXES

@@ -9,18 +9,18 @@ import numpy as np
 
 from ood_models.batching import evenly_spaced
 from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
-from ood_models.data.sources.names import IMAGES, MASKS, plain, words
+from ood_models.data.sources.names import IMAGES, MASKS, name_key, words
 
-SAMPLED = 5
+SAMPLE_SIZE = 5
 COLOURS, COVERED = 8, 0.9  # In a mask, this many colours cover this share of the pixels.
 
 
 def find_masks(root: Path, files: Sequence[Path]) -> set[Path]:
-    """The masks among the image files below `root`.
+    """The segmentation masks among the image files below `root`.
 
-    Names only raise the suspicion, since `mask/` may hold photographs of face masks. It is borne
-    out by the name `ground_truth`, by the image that each annotates, or by the pixels. A folder
-    that holds nothing but masks was asked for by name, and none of its files count.
+    A name is not enough, since `mask/` may hold photographs of face masks. It must be confirmed by
+    a folder named `ground_truth`, by a matching image, or by the pixels. If every file is named
+    like a mask, the user asked for that folder, and none counts as one.
     """
     suspects: dict[Path, list[Path]] = defaultdict(list)
     others = []
@@ -36,37 +36,38 @@ def find_masks(root: Path, files: Sequence[Path]) -> set[Path]:
     if not (suspects and others):
         return set()
 
-    beside = {(file.parent, plain(file.stem)) for file in others}
+    beside = {(file.parent, name_key(file.stem)) for file in others}
     apart = {
-        name for folder, name in beside if any(plain(p) in IMAGES for p in folder.parts[depth:])
+        name for folder, name in beside if any(name_key(p) in IMAGES for p in folder.parts[depth:])
     }
     masks: set[Path] = set()
-    others_are_drawn = _are_drawn(others)
+    others_are_photos = not _look_like_masks(others)
     for home, group in suspects.items():
-        if plain(home.name) == "groundtruth" or (not others_are_drawn and _are_drawn(group)):
+        if name_key(home.name) == "groundtruth" or (others_are_photos and _look_like_masks(group)):
             masks.update(group)
         elif homes.get(group[0].parent):
-            masks.update(file for file in group if _annotated(file) in apart)
+            masks.update(file for file in group if _image_key(file) in apart)
         else:
             lossless = (file for file in group if file.suffix.lower() not in (".jpg", ".jpeg"))
-            masks.update(file for file in lossless if (home, _annotated(file)) in beside)
+            masks.update(file for file in lossless if (home, _image_key(file)) in beside)
     return masks
 
 
 def mentions_masks(name: str) -> bool:
+    """Whether a name has a word such as `mask`, `gt` or `labels`."""
     lowered = name.lower()
     return any(word in lowered for word in MASKS) and any(word in MASKS for word in words(name))
 
 
-def _annotated(mask: Path) -> str:
-    """The plain name of the image that a mask would belong to."""
+def _image_key(mask: Path) -> str:
+    """The `name_key` of the image that a mask would belong to: `001_mask.png` gives `001`."""
     return "".join(word for word in words(mask.stem) if word not in MASKS)
 
 
-def _are_drawn(files: Sequence[Path]) -> bool:
+def _look_like_masks(files: Sequence[Path]) -> bool:
     """Whether a sample of the images are all a few flat colours, with black or only greys."""
     verdicts = []
-    for row in evenly_spaced(len(files), SAMPLED):
+    for row in evenly_spaced(len(files), SAMPLE_SIZE):
         with suppress(UnreadableImage):
             if isinstance(data := read_file(files[row]), bytes):
                 pixels = decode(data).reshape(-1, 3)

@@ -1,4 +1,4 @@
-"""What people mean by the names of their folders, files, columns and classes."""
+"""Interpreting the names of folders, files, columns and classes."""
 
 import os
 import re
@@ -34,23 +34,23 @@ _SPLIT_OF = {
 }
 
 
-def text(name: str | Path) -> str:
+def path_text(name: str | Path) -> str:
     """A file name as it was given, with any bytes that are not UTF-8 escaped."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def class_name(name: str | Path) -> str:
     """A name with its accents composed, so that it is the same whichever system wrote it."""
-    return unicodedata.normalize("NFC", text(name))
+    return unicodedata.normalize("NFC", path_text(name))
 
 
 def words(name: str) -> list[str]:
-    """In lower case: `segTrain_2017` has the words seg, train and 2017."""
+    """A name's words in lower case: `segTrain_2017` gives seg, train and 2017."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
     return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
-def plain(name: str) -> str:
+def name_key(name: str) -> str:
     """A name without case, spaces or punctuation: `Group ID` and `group_id` are `groupid`."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
@@ -61,7 +61,7 @@ def is_generic(name: str) -> bool:
 
 
 class Mark(NamedTuple):
-    """The word for a split in a name."""
+    """The split that a name mentions, and what else the name says."""
 
     split: str  # train, test or val
     rest: str  # The other words, without numbers and filler: `seg` of `seg_train_images`.
@@ -69,7 +69,10 @@ class Mark(NamedTuple):
 
 
 def split_mark(name: str) -> Mark | None:
-    """The split that a name mentions. Only its neighbours tell `seg_train` from `bullet_train`."""
+    """The split that a name mentions, or None if it has none, or both train and test.
+
+    Only the names beside it can tell a split, `seg_train`, from a class, `bullet_train`.
+    """
     parts = words(re.sub(r"(?i)(hold|held)[\s_-]?out", "holdout", name))
     found = [_SPLIT_OF[word] for word in parts if word in _SPLIT_OF]
     if not found or {"train", "test"} <= set(found):

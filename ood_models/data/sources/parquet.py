@@ -11,14 +11,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ood_models.data.imageset import ImageSet
-from ood_models.data.sources.columns import GROUP, LABEL, with_columns
-from ood_models.data.sources.image_column import BINARY, PATH, TEXT, column_named, image_column
-from ood_models.data.sources.listing import Listing, numbered
-from ood_models.data.sources.names import class_name, plain, text
+from ood_models.data.sources.columns import GROUP, LABEL, apply_columns
+from ood_models.data.sources.image_column import BINARY, PATH, TEXT, find_column, image_column
+from ood_models.data.sources.listing import Listing, to_labels
+from ood_models.data.sources.names import class_name, name_key, path_text
 from ood_models.errors import UserError, list_names
 
 
 class Column(NamedTuple):
+    """A Parquet column read as text."""
+
     cells: list[str]  # as text, and empty where there is no value
     names: list[str]  # the values that it may have, in their order
 
@@ -28,6 +30,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_schema(path: Path) -> pa.Schema:
+    """A Parquet file's schema. An unreadable file raises `UserError`."""
     try:
         return pq.read_schema(path)
     except (OSError, pa.ArrowInvalid) as error:
@@ -51,11 +54,11 @@ def list_parquet(root: Path, paths: Sequence[Path], label: str | None = None) ->
     for (columns, _), size in zip(shards, sizes, strict=True):
         for name, cells in table.items():
             cells += columns[name].cells if name in columns else [""] * size
-    label = label or column_named(LABEL, table) or ""
+    label = label or find_column(LABEL, table) or ""
     # Classes match by name, since each file numbers its own.
     names = [name for columns, _ in shards if label in columns for name in columns[label].names]
-    labels, classes = numbered(table.pop(label, [""] * sum(sizes)), names)
-    prefixes = [text(path.relative_to(root).as_posix()) for path in paths]
+    labels, classes = to_labels(table.pop(label, [""] * sum(sizes)), names)
+    prefixes = [path_text(path.relative_to(root).as_posix()) for path in paths]
     ids = [f"{p}#{row}" for p, size in zip(prefixes, sizes, strict=True) for row in range(size)]
     images = ImageSet(
         ids=np.array(ids, dtype=object),
@@ -66,13 +69,14 @@ def list_parquet(root: Path, paths: Sequence[Path], label: str | None = None) ->
         rows=np.concatenate([np.arange(size) for size in sizes]),
     )
 
-    def no_label(part: ImageSet, row: int) -> str:
-        return _no_label(paths[part.sources[row]], label, int(part.rows[row]))
+    def label_error(part: ImageSet, row: int) -> str:
+        return _label_error(paths[part.sources[row]], label, int(part.rows[row]))
 
     unread = dict.fromkeys(name for _, names in shards for name in names)
     if "fine_label" in (label, *table):  # CIFAR-100's two levels are both read, when asked for.
         table = {k: cells for k, cells in table.items() if k not in ("fine_label", "coarse_label")}
-    return with_columns(Listing(paths[0], class_name(root.name), images, no_label), table, unread)
+    listing = Listing(paths[0], class_name(root.name), images, label_error)
+    return apply_columns(listing, table, unread)
 
 
 def original_names(images: ImageSet) -> list[str]:
@@ -81,7 +85,7 @@ def original_names(images: ImageSet) -> list[str]:
     for file in images.files:
         with pq.ParquetFile(file) as parquet:
             leaves = [column.path for column in parquet.schema if column.name == "path"]
-            leaves += filter(None, [column_named(PATH, _read_columns(Path(file))[0])])
+            leaves += filter(None, [find_column(PATH, _read_columns(Path(file))[0])])
             cells = parquet.read(leaves[:1]).flatten().column(0).to_pylist() if leaves else None
             names.append(cells or [""] * parquet.metadata.num_rows)
     return [names[file][row] or "" for file, row in zip(images.sources, images.rows, strict=True)]
@@ -101,7 +105,7 @@ def _read_columns(path: Path) -> tuple[dict[str, Column], list[str]]:
     columns = {}
     with pq.ParquetFile(path) as file:
         for field in beside:
-            is_blob = field.type in BINARY and plain(field.name) not in (*LABEL, *GROUP)
+            is_blob = field.type in BINARY and name_key(field.name) not in (*LABEL, *GROUP)
             if not (is_blob or pa.types.is_nested(field.type)):
                 with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                     names = features.get(field.name, {}).get("names")
@@ -110,7 +114,7 @@ def _read_columns(path: Path) -> tuple[dict[str, Column], list[str]]:
 
 
 def _as_text(values: pa.ChunkedArray, names: list[str] | None) -> Column:
-    """`names` are those that Hugging Face records for a column's numbers."""
+    """Convert a column to text. `names` are Hugging Face's class names for its integers."""
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
     if names and pa.types.is_integer(values.type):
@@ -123,7 +127,8 @@ def _as_text(values: pa.ChunkedArray, names: list[str] | None) -> Column:
     return Column(cells, [name for name in meaning.values() if name])
 
 
-def _no_label(path: Path, column: str, row: int) -> str:
+def _label_error(path: Path, column: str, row: int) -> str:
+    """The error message for a row that has no valid label."""
     if column not in (columns := read_schema(path).names):
         return (
             f"{path} needs a column named label, with one class for each image. "

@@ -1,4 +1,4 @@
-"""Classes whose names call their images normal or anomalous."""
+"""Handling classes whose names are a verdict, such as `good` (normal) or `defect` (anomalous)."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ood_models.data.imageset import ImageSet
-from ood_models.data.sources.listing import numbered
+from ood_models.data.sources.listing import to_labels
 from ood_models.data.sources.names import (
     ANOMALOUS,
     NORMAL,
     class_name,
     is_generic,
-    plain,
+    name_key,
     split_mark,
 )
 from ood_models.errors import list_names
@@ -21,17 +21,16 @@ from ood_models.errors import list_names
 def without_anomalous(images: ImageSet) -> ImageSet:
     """Leave out classes named `anomaly`, `defect`, `bad` and so on, unless that is all there is."""
     counts = images.counts()
-    kept = [name for name in images.classes if _last(name) not in ANOMALOUS]
+    kept = [name for name in images.classes if _leaf_key(name) not in ANOMALOUS]
     if not any(counts[name] for name in kept):
         return images
     if left := [name for name, count in counts.items() if count and name not in kept]:
         note = (
             f"{sum(counts[name] for name in left):,} images labelled {list_names(left)} are "
-            "left out, "
-            "since they are not normal. Rename the class if they are."
+            "left out, since they are not normal. Rename the class if they are."
         )
         images = images.only(kept).relabelled(kept).noted(note)
-    good = [name for name in kept if counts[name] and _last(name) in NORMAL]
+    good = [name for name in kept if counts[name] and _leaf_key(name) in NORMAL]
     if good and (rest := [name for name in kept if counts[name] and name not in good]):
         note = (
             f"Images labelled {list_names(rest)} count as normal, like those labelled "
@@ -44,32 +43,33 @@ def without_anomalous(images: ImageSet) -> ImageSet:
 def part_normal(
     images: ImageSet, normal_classes: Collection[str], same_dataset: bool = False
 ) -> tuple[ImageSet, ImageSet]:
-    """Part images that were given as OOD into (OOD, normal). Either may be empty.
+    """Split images that were given as OOD into (OOD, normal) by class name. Either may be empty.
 
-    A class is normal if it has a normal class's name, in any case. So are `good`, `ok` and `normal`
-    if there is one normal class, or one of them has such a name. Names that say nothing (`images`,
-    `7`) match only within the `same_dataset`. A set of a single class was chosen as OOD by that
-    very name, so it is normal only if it is one of several classes, named for what it shows.
+    A class is normal if its name is in `normal_classes`, ignoring case. So are `good`, `ok` and
+    `normal` if there is one normal class, or one of them has such a name. Generic names (`images`,
+    `7`) match only within the `same_dataset`. A set with a single class was chosen as OOD by that
+    name, so it is normal only if it matches one of several normal classes and is not named `good`
+    or the like.
     """
-    known = {_folded(name) for name in normal_classes}
+    known = {_casefolded(name) for name in normal_classes}
     present = [name for name, count in images.counts().items() if count]
-    flat, takes_good = len(known) == 1, any(_last(name) in NORMAL for name in known)
+    flat, takes_good = len(known) == 1, any(_leaf_key(name) in NORMAL for name in known)
 
     def is_normal(name: str) -> bool:
-        if len(present) == 1 and (flat or _last(name) in NORMAL):
+        if len(present) == 1 and (flat or _leaf_key(name) in NORMAL):
             return False
-        if _folded(name) in known:
+        if _casefolded(name) in known:
             says_nothing = is_generic(name) or (flat and split_mark(name) is not None)
             return same_dataset or not says_nothing
-        parent = _folded(name.rpartition("/")[0])
-        return _last(name) in NORMAL and (flat or takes_good or parent in known)
+        parent = _casefolded(name.rpartition("/")[0])
+        return _leaf_key(name) in NORMAL and (flat or takes_good or parent in known)
 
     normal = np.isin(images.labels, [images.classes.index(n) for n in present if is_normal(n)])
     return images.take(~normal), images.take(normal)
 
 
-def by_verdict(images: ImageSet) -> ImageSet:
-    """Divide a class of files that has folders such as `good/` or `defect/` further down.
+def divide_by_verdict(images: ImageSet) -> ImageSet:
+    """Divide each class that has subfolders such as `good/` or `defect/` into one class for each.
 
     `bottle/test/good` and `bottle/test/broken` become the classes `bottle/good` and
     `bottle/broken`. Other classes stay as they are.
@@ -80,7 +80,7 @@ def by_verdict(images: ImageSet) -> ImageSet:
         path[:depth]
         for path in paths.values()
         for depth in range(1, len(path))
-        if plain(path[depth]) in (*NORMAL, *ANOMALOUS)
+        if name_key(path[depth]) in (*NORMAL, *ANOMALOUS)
     }
     if not forks:
         return images
@@ -94,13 +94,15 @@ def by_verdict(images: ImageSet) -> ImageSet:
         images.classes[label] + (f"/{class_name(name)}" if name and divided[label] else "")
         for label, name in pairs
     ]
-    labels, classes = numbered(cells, cells)
+    labels, classes = to_labels(cells, cells)
     return replace(images, labels=labels, classes=classes) if divided.any() else images
 
 
-def _last(name: str) -> str:
-    return plain(name.rpartition("/")[2])
+def _leaf_key(name: str) -> str:
+    """The `name_key` of a class name's last part: `bottle/Good` gives `good`."""
+    return name_key(name.rpartition("/")[2])
 
 
-def _folded(name: str) -> str:
+def _casefolded(name: str) -> str:
+    """A class name for comparison: case-folded, with `_` and `-` as spaces."""
     return class_name(name).casefold().replace("_", " ").replace("-", " ")

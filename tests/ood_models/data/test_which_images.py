@@ -14,12 +14,12 @@ from ood_models.data.datasets import (
     Source,
     open_dataset,
     open_images,
-    part_normal,
     read_path,
 )
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.catalog import IMAGENET30
 from ood_models.data.sources.folders import file_set
+from ood_models.data.sources.verdicts import part_normal
 from ood_models.errors import UserError
 from samples import SHARED, encode, needs_real_data, picture, write_parquet
 

@@ -7,7 +7,7 @@ import torch
 from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.decoding.depth import BY_SAMPLE_TYPE
 from ood_models.data.decoding.pixel_range import learn_range
-from ood_models.data.inputs import encode, encoded_images, listed
+from ood_models.data.inputs import encode, encoded_images, separate_images
 from ood_models.data.sources.folders import file_set
 from ood_models.errors import UserError
 
@@ -166,11 +166,11 @@ NOISE = np.random.default_rng(0).normal(size=(100, 384))
 )
 def test_embeddings_are_refused_by_their_shape(array):
     with pytest.raises(UserError, match=r"384,?\)"):
-        listed(array)
+        separate_images(array)
 
 
 @pytest.mark.parametrize(
     "array", [128 + NOISE, NOISE.cumsum(1), (NOISE * 9).astype("i2"), (NOISE % 1)[:48, :64]]
 )
 def test_a_grey_image_of_any_scale_is_not_taken_for_embeddings(array):
-    assert len(listed(array)) == 1
+    assert len(separate_images(array)) == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from ood_models.data.datasets import TEST, Source, open_dataset, open_images
-from ood_models.data.sources.lists import read_image_list
+from ood_models.data.sources.lists import list_table
 from ood_models.errors import UserError
 from samples import picture
 
@@ -20,7 +20,7 @@ def listed(tmp_path):
         (file := tmp_path / "list.csv").write_bytes(
             content if isinstance(content, bytes) else content.encode()
         )
-        return read_image_list(file)
+        return list_table(file).to_image_set()
 
     return read
 
