@@ -13,7 +13,8 @@ from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
 from ood_models.detectors import make_detector
 from ood_models.evaluation.measured import Measurement
-from ood_models.features.embeddings import FeatureCache, Features
+from ood_models.features.cache import FeatureCache
+from ood_models.features.embeddings import Features
 from ood_models.features.extraction import SHARD_ROWS
 from ood_models.settings.methods import ONE_CLASS_DETECTOR
 from ood_models.storage.artifact import Artifact

@@ -14,7 +14,7 @@ from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
 from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.network import Network
-from ood_models.networks.resolve import describe, random_network, resolve_network
+from ood_models.networks.resolve import random_network, resolve_network, untrained_network
 from ood_models.settings.recipes import Recipe, make_recipe
 from ood_models.training.job import Job
 from ood_models.training.loop import train
@@ -60,7 +60,7 @@ def run(options: Namespace) -> None:
         images = sample(options, scratch)
         jobs = {
             "WRN-40-2": (
-                random_network(describe("wrn-40-2"), 0, scratch),
+                random_network(untrained_network("wrn-40-2"), 0, scratch),
                 make_recipe("cross-entropy", schedule="dml-cifar", epochs=1),
             ),
             "ViT fine-tuning at 112 px": (

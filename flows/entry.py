@@ -38,7 +38,7 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
             settings = resolve(kind, signature.bind(*args, **kwargs).arguments)
             record(_resolved_services())
             liveness.close_dead_runs()
-            with liveness.alive(flow_run.id), remote.session():
+            with liveness.heartbeat(flow_run.id), remote.session():
                 return body(settings)
 
         annotations = {}

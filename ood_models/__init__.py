@@ -4,15 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ood_models.api import OODDetector
-    from ood_models.probing import features_of
+    from ood_models.api import OODDetector, features_of
 
 __all__ = ["OODDetector", "features_of"]
-_HOMES = {"features_of": "probing", "OODDetector": "api"}
 
 
 def __getattr__(name: str) -> Any:
-    """PyTorch takes seconds to import, and `mood --help` imports this package."""
-    if name not in _HOMES:
+    """Import the API on first use: PyTorch takes seconds, and `mood --help` needs none of it."""
+    if name not in __all__:
         raise AttributeError(name)
-    return getattr(import_module(f"ood_models.{_HOMES[name]}"), name)
+    return getattr(import_module("ood_models.api"), name)

@@ -1,4 +1,4 @@
-"""Fit, score, predict, save and load from Python."""
+"""The Python interface, which needs no running service."""
 
 import tempfile
 import warnings
@@ -14,27 +14,34 @@ from ood_models.data.datasets import TEST, TRAIN, Source, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.inputs import Images, encoded_images, image_set
 from ood_models.errors import UserError, list_with_reasons
+from ood_models.evaluation.classes import classifier_accuracy
+from ood_models.evaluation.fitting import Fitting
+from ood_models.features.embeddings import Features
 from ood_models.features.extraction import extract
-from ood_models.inference.runtime import choose_runtime
+from ood_models.features.references import FeatureSets
+from ood_models.inference.encoder import Encoder
+from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
-from ood_models.plans.fit import plan_fit
+from ood_models.plans.base import Environment
+from ood_models.plans.choices import own_classifier, starting_network
+from ood_models.plans.fit import plan_detector
 from ood_models.serving.export import from_record, record
 from ood_models.serving.saved_detector import Row, SavedDetector
-from ood_models.settings import FitSettings
+from ood_models.settings import ClassifierSettings, FitSettings
 
 
 class OODDetector:
     """Learns what normal images look like, and flags those that are not.
 
     `settings` are `mood fit`'s flags: `tpr`, `preset`, `backbone`, `detector` and so on. Images
-    are paths (to files, folders, lists or Parquet), encoded bytes, PIL images, or arrays of
-    (height, width[, channels]). With `cache`, a folder, features outlive this object.
+    are paths (to files, folders, lists or Parquet), encoded bytes, PIL images, or arrays or
+    tensors. With `cache`, a folder, features outlive this object.
     """
 
     def __init__(self, cache: str | Path | None = None, **settings: Any) -> None:
         self.settings, self.cache = FitSettings.of(**settings), cache
         self.unreadable_: dict[str, str] = {}
-        self._bundle: SavedDetector | None = None
+        self._saved: SavedDetector | None = None
         self._network: Network | None = None  # a loaded detector's, which a new fit keeps
 
     def fit(
@@ -44,9 +51,11 @@ class OODDetector:
         groups: Sequence[Any] | None = None,
         calibration: Images | None = None,
     ) -> Self:
-        """Images that share a group never straddle fitting and calibration.
+        """Learn from normal images, and set the threshold.
 
-        Unreadable ones are left out with a warning, and listed in `unreadable_`.
+        `labels` and `groups` have a value for each image; a group stays on one side of the split.
+        `calibration` holds other normal images to set the threshold on. Unreadable images are left
+        out with a warning, and listed in `unreadable_`.
         """
         scratch = tempfile.TemporaryDirectory()
         store = str(Path(self.cache or scratch.name).expanduser().absolute())
@@ -60,26 +69,26 @@ class OODDetector:
             classes, numbers = np.unique(labels, return_inverse=True)
             train = replace(train, labels=numbers, classes=tuple(map(str, classes)))
         if groups is not None:
-            train = train.grouped(list(map(str, groups)))
+            train = train.with_groups(list(map(str, groups)))
         held_out = None if calibration is None else _as_set(calibration, TEST, store)
-        runtime = choose_runtime(self.settings.device, self.settings.precision)
-        plan = plan_fit(self.settings, train, held_out, runtime, store, network=self._network)
-        fitting = plan.fitting
+        here = Environment(Hardware.here(self.settings.device, self.settings.precision), store)
+        plan = plan_detector(self.settings, train, held_out, here, self._network)
         for note in plan.notes:
             warnings.warn(note, stacklevel=2)
-        sets = [each.load_images() for each in fitting.sets]
-        extract(sets, fitting.features.networks[0], runtime, store)
+        runtime, spec = here.hardware.runtime, plan.detector
+        sets = FeatureSets.of(plan.images, (plan.network,), runtime, [spec])
+        for network, readouts, lists in sets.passes([spec]):
+            extract(lists, network, runtime, store, readouts=readouts)
         if self.settings.arch or self._network:
-            fitting.accuracy()
+            classifier_accuracy(sets)
+        fitting = Fitting.of(spec, sets, self.settings, self.settings.seed[0])
         fitting.calibrate()
-        self.unreadable_ = {
-            name: why for s in fitting.sets for name, why in s.load().unreadable.items()
-        }
+        self.unreadable_ = {name: why for s in sets for name, why in s.load().unreadable.items()}
         if self.unreadable_:
             warnings.warn(
                 f"Left out as unreadable: {list_with_reasons(self.unreadable_)}", stacklevel=2
             )
-        self._bundle = replace(
+        self._saved = replace(
             from_record(record(fitting), store, trust_code=True), device=runtime.device
         )
         self._scratch = scratch  # It may hold the network.
@@ -92,30 +101,31 @@ class OODDetector:
         return [{"path": name} | row for name, row in zip(names, rows, strict=True)]
 
     def score(self, images: Images) -> np.ndarray:
-        """Higher is more OOD. An unreadable image is an error here; `rows` reports it instead."""
+        """(N,) scores, higher for OOD. An unreadable image is an error; `rows` reports it."""
         return self._column(images, "score", None).astype(float)
 
     def predict(self, images: Images, tpr: float | None = None) -> np.ndarray:
-        """True where an image is OOD."""
+        """(N,) true where an image is OOD. `tpr` picks another threshold, without refitting."""
         return self._column(images, "is_ood", tpr).astype(bool)
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write a folder that `load` and `mood score` open anywhere."""
         self._fitted.save(folder, overwrite)
 
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False, device: str = "auto") -> Self:
-        """A saved detector. Fitting it again keeps its network, its kind of detector and `tpr`."""
-        bundle = replace(SavedDetector.load(folder, trust_code), device=device)
-        precision = "auto" if bundle.precision == "int8" else bundle.precision
-        loaded = cls(detector=bundle.spec, tpr=bundle.tpr, precision=precision, device=device)
-        loaded._bundle, loaded._network = bundle, bundle.networks[0]
+        """Open a saved detector. Fitting it again keeps its network, its detector and `tpr`."""
+        saved = replace(SavedDetector.load(folder, trust_code), device=device)
+        precision = "auto" if saved.precision == "int8" else saved.precision
+        loaded = cls(detector=saved.spec, tpr=saved.tpr, precision=precision, device=device)
+        loaded._saved, loaded._network = saved, saved.networks[0]
         return loaded
 
     @property
     def _fitted(self) -> SavedDetector:
-        if self._bundle is None:
+        if self._saved is None:
             raise UserError("This detector has not been fitted.")
-        return self._bundle
+        return self._saved
 
     def _column(self, images: Images, name: str, tpr: float | None) -> np.ndarray:
         rows = self.rows(images, tpr)
@@ -124,6 +134,32 @@ class OODDetector:
                 f"Unreadable: {list_with_reasons(errors)}. Use rows() to score the others."
             )
         return np.array([row[name] for row in rows])
+
+
+def features_of(images: Images, arch: str | None = None, **settings: Any) -> Features:
+    """The images' `.embeddings` (N, d) and, from a classifier, `.logits` (N, K) and `.head`.
+
+    `settings` are named as the flags are: `backbone`, or for your own classifier `arch` with
+    `checkpoint`, `image_size`, `mean`, `std` and `class_order` (the names, in logit order).
+    """
+    chosen = ClassifierSettings.of(**settings)
+    with tempfile.TemporaryDirectory() as store:
+        here, listed = (
+            Environment(Hardware.here(chosen.device, chosen.precision), store),
+            image_set(images, store),
+        )
+        if arch:
+            network = own_classifier(chosen, arch, listed, chosen.class_order, store)
+        else:
+            network = starting_network(chosen, None, listed, 0, here)
+        for note in network.notes:
+            warnings.warn(note, stacklevel=2)
+        rows = list(Encoder(network, here.hardware.runtime).embed(listed.encoded()))
+        for name, row in zip(listed.ids, rows, strict=True):
+            if isinstance(row, Exception):
+                raise UserError(f"{name} is unreadable: {row}.")
+        labels = np.zeros(len(rows), int)
+        return Features(np.array(rows), labels, network.fingerprint, network.head())
 
 
 def _as_set(

@@ -1,63 +1,88 @@
-"""Fit, calibrate and score."""
+"""Fit, calibrate and score a detector; and see what a network makes of the classes."""
 
-from collections.abc import Callable, Iterable
-
-from prefect import task
+from collections.abc import Iterable
+from dataclasses import replace
 
 from mood.infra.cluster import remote
-from mood.tasks.options import ONCE, RETRIED
-from ood_models.evaluation.fitting import FeatureSet, Fitting
+from mood.infra.workspace.terminal import notify
+from mood.tasks.step import step, step_once
+from ood_models.evaluation import classes
+from ood_models.evaluation.fitting import Fitting
+from ood_models.features.references import FeatureSets
+from ood_models.plans.sweep import SweepPlan
 from ood_models.reports.records import Scored
+from ood_models.settings import Settings
 from ood_models.settings.specs import UserCode
 from ood_models.storage.artifact import Artifact
 
-
-@task(**RETRIED)
-def fit(fitting: Fitting) -> Artifact:
-    return fitting.fit()
+classify = step(classes.classify)
 
 
-@task(**RETRIED)
+@step
+def fit(
+    spec: str, features: FeatureSets, settings: Settings, seed: int, normal: str | None = None
+) -> Fitting:
+    """Fit a detector on the training features, or on those of the class `normal`."""
+    fitting = Fitting.of(spec, features, settings, seed, normal)
+    fitting.fit()
+    return fitting
+
+
+@step
 def calibrate(fitting: Fitting) -> Artifact:
+    """Store the scores of held-out normal images, which give the threshold."""
     return fitting.calibrate()
 
 
-@task(**RETRIED)
-def score(fitting: Fitting, tests: dict[str, FeatureSet]) -> Artifact:
-    return fitting.score(tests)
+@step
+def score(fitting: Fitting, calibration: Artifact) -> Scored:
+    """Score the test sets, and measure the result at the calibrated threshold."""
+    fitting.score(calibration)
+    return Scored(fitting)
 
 
-def detect(fitting: Fitting, tests: dict[str, FeatureSet]) -> Scored:
-    """The three tasks in turn."""
-    fit(fitting)
-    calibrate(fitting)
-    score(fitting, tests)
-    return Scored(fitting, tests)
-
-
-def detect_each(
-    specs: Iterable[str], prepare: Callable[[str], tuple[Fitting, dict[str, FeatureSet]]]
-) -> tuple[dict[str, Scored], dict[str, str]]:
-    """Each detector's scores, and why any has none. If all fail, the first error is raised."""
-    scores, errors = {}, {}
+def run_detectors(
+    specs: Iterable[str],
+    features: FeatureSets,
+    settings: Settings,
+    seed: int,
+    normal: str | None = None,
+) -> dict[str, Scored | Exception]:
+    """Fit, calibrate and score each detector. One's error does not stop the others."""
+    outcomes: dict[str, Scored | Exception] = {}
     for spec in specs:
         try:
-            scores[spec] = detect(*prepare(spec))
+            fitting = fit(spec, features, settings, seed, normal)
+            outcomes[spec] = score(fitting, calibrate(fitting))
         except Exception as error:
-            errors[spec] = error
-    if not scores:
-        raise next(iter(errors.values()))
-    return scores, {spec: str(error) for spec, error in errors.items()}
+            outcomes[spec] = error
+    return outcomes
 
 
-@task(**ONCE)
-def score_on_cluster(fittings: list[Fitting], tests: dict[str, FeatureSet]) -> None:
-    """Do the three tasks above for many fittings at once, so that they find their results cached.
+@step_once
+def score_on_cluster(plan: SweepPlan, features: FeatureSets) -> FeatureSets:
+    """Run every class's detectors as Ray tasks, so that its subflow finds the results stored.
 
     A detector from the user's own file is left out, since only this machine has the file.
     """
-    built_in = [each for each in fittings if not UserCode.parse(each.detector)]
-    if todo := [each for each in built_in if not each.scores(tests).exists()]:
-        remote.counted(
-            "mood.infra.cluster.ray_tasks:score", (todo, tests), "Scoring on Ray", len(todo)
+    fittings = [
+        Fitting.of(spec, features, plan.settings, seed, name)
+        for spec in plan.arms[0].detectors
+        for name in plan.classes
+        for seed in plan.settings.seed
+    ]
+    if todo := [f for f in fittings if not (UserCode.parse(f.detector) or f.scores.exists())]:
+        remote.counted("mood.infra.cluster.ray_tasks:score", todo, "Scoring on Ray", len(todo))
+    return replace(features)
+
+
+@step
+def check_classifier(features: FeatureSets) -> FeatureSets:
+    """Show the accuracy of the user's classifier, and stop if it is near chance."""
+    steps = features.train.networks[0].preprocessing
+    if (accuracy := classes.classifier_accuracy(features)) is not None:
+        notify(
+            f"ID accuracy {100 * accuracy:.2f}% ({steps.sides} px, {steps.interpolation}, "
+            f"{'centre crop' if steps.crop else 'whole image'}, mean {steps.mean}, std {steps.std})"
         )
+    return replace(features)

@@ -1,37 +1,35 @@
-"""Plan a job as its flow will, so that a mistake shows before any service starts."""
+"""Planning a job, once: in its flow or, from the command line, before any service has started."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from mood.infra import workspace
 from mood.infra.cluster.hardware import hardware
 from mood.infra.workspace.locations import find_data
 from mood.infra.workspace.terminal import progress
+from ood_models import settings as kinds
 from ood_models.data.datasets import Source
+from ood_models.plans.base import Environment
 from ood_models.plans.benchmark import plan_benchmark
-from ood_models.plans.fit import plan_saved_fit
+from ood_models.plans.fit import plan_fit
 from ood_models.plans.sweep import plan_sweep
 from ood_models.plans.train import plan_train
 from ood_models.plans.tune import plan_tune
-from ood_models.settings import (
-    BenchmarkSettings,
-    FitSettings,
-    Settings,
-    SweepSettings,
-    TrainSettings,
-    TuneSettings,
-)
+
+PLANNERS: dict[type, Callable[..., Any]] = {
+    kinds.SweepSettings: plan_sweep,
+    kinds.BenchmarkSettings: plan_benchmark,
+    kinds.TrainSettings: plan_train,
+    kinds.TuneSettings: plan_tune,
+    kinds.FitSettings: plan_fit,
+}
+planned_ahead: dict[kinds.Settings, Any] = {}
+"""What the command line has planned. Its flow's `plan` task takes the plan from here."""
 
 
-def check(settings: Settings, source: Source) -> None:
+def make_plan(settings: kinds.Settings, source: Source) -> Any:
+    """The `Plan` for this kind of settings, on this workspace's storage and hardware."""
     find = partial(find_data, settings=settings)
-    machine, store = hardware(settings), workspace.storage()
-    if isinstance(settings, SweepSettings):
-        plan_sweep(settings, source, machine, progress)
-    elif isinstance(settings, BenchmarkSettings):
-        plan_benchmark(settings, find, machine, store, progress)
-    elif isinstance(settings, FitSettings):
-        plan_saved_fit(settings, find, machine, store, progress)
-    elif isinstance(settings, TuneSettings):
-        plan_tune(settings, find, machine, store, progress)
-    elif isinstance(settings, TrainSettings):
-        plan_train(settings, source, machine, store, progress)
+    here = Environment(hardware(settings), workspace.storage(), find, progress)
+    return PLANNERS[type(settings)](settings, source, here)

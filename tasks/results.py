@@ -1,134 +1,163 @@
-"""A run's results: its folder in the store, and their copy in MLflow and Prefect."""
+"""A run's results: their summary, their folder in the store, and copies in MLflow and Prefect."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-import pyarrow as pa
-from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
-from mood.infra.tracking.mlflow_runs import Run
+from mood.infra.tracking.mlflow_runs import Run, tracked
 from mood.infra.workspace.locations import run_folder
-from mood.tasks.options import RETRIED
-from ood_models.errors import list_with_reasons
-from ood_models.evaluation.fitting import FeatureSet
-from ood_models.inference.runtime import Runtime
-from ood_models.networks.network import Network
-from ood_models.reports import benchmark, compare, sweep
-from ood_models.reports.records import ArmScores, ClassScores, Summary
+from mood.tasks.step import step
+from ood_models.errors import PartialFailure, list_with_reasons
+from ood_models.evaluation.classes import diagnose_trained
+from ood_models.features.references import FeatureSet, FeatureSets
+from ood_models.plans.base import Plan
+from ood_models.plans.benchmark import BenchmarkPlan
+from ood_models.plans.sweep import SweepPlan
+from ood_models.plans.train import TrainPlan
+from ood_models.reports import benchmark, compare, sweep, training
+from ood_models.reports.records import ClassScores, Results, Summary, split_failures
 from ood_models.reports.tables import Table, markdown
 from ood_models.serving.export import FITTED, record
-from ood_models.settings import Settings
-from ood_models.storage.artifact import json_bytes, parquet_bytes
+from ood_models.storage.artifact import Artifact, json_bytes, parquet_bytes
 
 SCORES = "scores.parquet"
 PACKAGES = ("mood-ood", "torch", "timm", "numpy", "pillow", "prefect", "mlflow", "ray")
+_version = cache(version)
 
 
-def provenance(
-    settings: Settings, network: Network, runtime: Runtime, facts: Mapping[str, Any]
-) -> dict[str, Any]:
+def provenance(plan: Plan) -> dict[str, Any]:
     """The settings as they were resolved, and all else that it takes to repeat the run."""
+    network, runtime, steps = plan.network, plan.hardware.runtime, plan.network.preprocessing
     return {
-        **{name: value for name, value in asdict(settings).items() if value is not None},
+        **{name: value for name, value in asdict(plan.settings).items() if value is not None},
         "backbone": network.name,
-        "image_size": network.preprocessing.sides,
-        "pixel_range": network.preprocessing.pixel_range,
-        "crop": network.preprocessing.crop,
-        "interpolation": network.preprocessing.interpolation,
+        "image_size": steps.sides,
+        "pixel_range": steps.pixel_range if steps.has_own_range else (),
+        "crop": steps.crop,
+        "interpolation": steps.interpolation,
         "device": runtime.device,
         "precision": runtime.precision,
-        "frozen_precision": runtime.effective_precision(
-            network
-        ),  # of the backbone, before any training
-        **facts,
+        "frozen_precision": runtime.effective_precision(network),  # before any training
+        **plan.facts,
         "weights_fingerprint": network.fingerprint,
         "version.python": platform.python_version(),
-        **{f"version.{package}": version(package) for package in PACKAGES},
+        **{f"version.{package}": _version(package) for package in PACKAGES},
     }
 
 
-def mlflow_metrics(by_name: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """The first one's figures under plain keys and, given several, each under its name."""
-    metrics = dict(next(iter(by_name.values())))
-    if len(by_name) > 1:
-        for name, figures in by_name.items():
-            metrics |= {f"{name}/{key}": value for key, value in figures.items()}
-    return metrics
+@contextmanager
+def mlflow_run(plan: Plan, title: str, under: Run | str, **params: Any) -> Iterator[Run]:
+    """A run with the plan's provenance and `params`, in an experiment or under a parent run."""
+    with tracked(title, under) as run:
+        run.log(provenance(plan) | params)
+        yield run
 
 
-def unreadable_note(unreadable: Mapping[str, str]) -> list[str]:
+def about(plan: Plan, run: Run, sets: Iterable[FeatureSet]) -> Summary:
+    """The part of a summary that a report page needs: notes, unreadable images and provenance."""
+    unreadable = {name: why for each in sets for name, why in each.load().unreadable.items()}
+    return {
+        "dataset": plan.dataset,
+        "report": run_folder(run.run_id).location("report.html"),
+        "unreadable": unreadable,
+        "notes": plan.notes + _unreadable_note(unreadable),
+        "provenance": provenance(plan),
+    }
+
+
+def _unreadable_note(unreadable: Mapping[str, str]) -> list[str]:
     return [f"Left out as unreadable: {list_with_reasons(unreadable)}."] if unreadable else []
 
 
 def publish(
+    plan: Plan,
     run: Run,
     summary: Summary,
-    files: Mapping[str, bytes],
+    tables: Callable[[Summary], list[Table]],
     metrics: Mapping[str, float] | None,
-    tables: Sequence[Table],
+    files: Mapping[str, bytes],
     bulk: Mapping[str, bytes] | None = None,
 ) -> Summary:
-    """Write the run's folder first, so that a tracking failure cannot cost the results."""
+    """Write the run's folder, then copy all but the `bulk` files to MLflow and Prefect.
+
+    The folder comes first, so that a tracking failure cannot cost the results.
+    """
     folder = run_folder(run.run_id)
-    summary = summary | ({"scores": folder.location(SCORES)} if bulk else {})
+    summary = summary | {"mlflow_run_id": run.run_id, "provenance": provenance(plan)}
+    summary |= {"scores": folder.location(SCORES)} if bulk else {}
     files = {**files, "summary.json": json_bytes(summary)}
     folder.write(files | dict(bulk or {}))
     notes = {"notes": " ".join(summary["notes"])} if summary["notes"] else {}
     run.log(metrics=metrics, tags={"results": folder.location()} | notes)
     run.log_files(files)
-    create_markdown_artifact(
-        markdown(tables, summary["headline"], summary["notes"]), description="Results"
-    )
+    text = markdown(tables(summary), summary["headline"], summary["notes"])
+    create_markdown_artifact(text, description="Results")
     return summary
 
 
-def completed(run: Run, summary: Summary, sets: Iterable[FeatureSet]) -> Summary:
-    unreadable = {name: why for each in sets for name, why in each.load().unreadable.items()}
-    return summary | {
-        "report": run_folder(run.run_id).location("report.html"),
-        "mlflow_run_id": run.run_id,
-        "unreadable": unreadable,
-        "notes": summary["notes"] + unreadable_note(unreadable),
-    }
+@step
+def aggregate(
+    plan: SweepPlan | BenchmarkPlan,
+    outcomes: Sequence[tuple[str, ClassScores | Exception]],
+    run: Run,
+    extracted: int = 0,
+) -> Results:
+    """Summarise each named class's or arm's scores over the seeds, and note any that failed."""
+    scores, failed = split_failures(outcomes)
+    if not scores:
+        first = outcomes[0][1]
+        is_alone = isinstance(plan, BenchmarkPlan) and isinstance(first, Exception)
+        raise first if is_alone else PartialFailure(failed, None, plan.part)  # type: ignore[misc]
+    summary = about(plan, run, {each for result in scores for each in result.first.fitting.sets})
+    summary["notes"] += [f"{plan.part} {name} failed and is left out." for name in failed]
+    summary |= {"failed": failed, "extracted": extracted + sum(each.extracted for each in scores)}
+    if isinstance(plan, SweepPlan):
+        return Results(sweep.summarise(summary, scores), scores)
+    return Results(benchmark.summarise(summary | {"distance": plan.distance}, scores), scores)  # type: ignore[arg-type]
 
 
-def _bulk(results: Sequence[ClassScores], scores: Iterable[pa.Table]) -> dict[str, bytes]:
-    """The files that stay out of MLflow: all scores, and what `export` and `compare` read."""
-    fitted = [
-        {"name": result.name} | record(scored.fitting)
-        for result in results
-        for scored in result.by_detector.values()
-    ]
-    return {
-        SCORES: parquet_bytes(scores),
+@step
+def report(plan: SweepPlan | BenchmarkPlan, results: Results, run: Run) -> Summary:
+    """Publish a sweep's or a benchmark's page, tables and scores."""
+    reports, summary, scores = (
+        sweep if isinstance(plan, SweepPlan) else benchmark,
+        results.summary,
+        results.scores,
+    )
+    fitted = [{"name": r.name} | record(s.fitting) for r in scores for s in r.by_detector.values()]
+    bulk = {
+        SCORES: parquet_bytes(reports.score_tables(scores)),
         FITTED: json_bytes(fitted),
-        compare.REPLICATES: compare.replicates(results),
+        compare.REPLICATES: compare.replicates(scores),
     }
-
-
-@task(**RETRIED)
-def aggregate_sweep(run: Run, about: Summary, results: list[ClassScores]) -> Summary:
-    sets = dict.fromkeys(each for result in results for each in result.sets)
-    summary = completed(run, sweep.summarise(about, results), sets)
-    means = mlflow_metrics({each["detector"]: each["mean"] for each in summary["detectors"]})
-    # A mean over fewer classes than were asked for must not pass for the sweep's result.
-    metrics = None if about["failed"] else means
-    files, tables = sweep.files(summary, results), sweep.tables(summary)
+    # A mean over less than was asked for must not pass for the run's result.
+    metrics = None if summary["failed"] else reports.metrics(summary)
     return publish(
-        run, summary, files, metrics, tables, _bulk(results, sweep.score_tables(results))
+        plan, run, summary, reports.tables, metrics, reports.files(summary, scores), bulk
     )
 
 
-@task(**RETRIED)
-def aggregate_benchmark(run: Run, about: Summary, results: list[ArmScores]) -> Summary:
-    sets = [each for result in results for each in result.sets]
-    summary = completed(run, benchmark.summarise(about, results), sets)
-    files, tables = benchmark.files(summary, results), benchmark.tables(summary)
-    metrics = None if about["failed"] else benchmark.metrics(summary, results[0].name)
+def unless_failed(plan: SweepPlan | BenchmarkPlan, summary: Summary) -> Summary:
+    """The summary, or a `PartialFailure` that holds it if any part of the run failed."""
+    if summary["failed"]:
+        raise PartialFailure(summary["failed"], summary, plan.part)
+    return summary
+
+
+@step
+def report_training(
+    plan: TrainPlan, trained: Artifact, features: FeatureSets | None, run: Run
+) -> Summary:
+    """Publish a stage's last figures and, given a classifier's `features`, its diagnostics."""
+    summary = training.summarise([*plan.stages][-1], plan.dataset, trained)
+    summary["notes"] = plan.notes + _unreadable_note(summary["unreadable"])
+    summary |= {"diagnostics": diagnose_trained(features)} if features else {}
     return publish(
-        run, summary, files, metrics, tables, _bulk(results, benchmark.score_tables(results))
+        plan, run, summary, training.tables, summary["metrics"] | summary.get("diagnostics", {}), {}
     )

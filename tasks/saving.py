@@ -1,53 +1,48 @@
-"""The tasks of a detector that is made to be used: planned, saved, logged and run over files."""
+"""The tasks of a detector that is made to be used: saved, logged, reported and run over files."""
 
 from functools import partial
 from pathlib import Path
 
-from prefect import task
-
 from mood.infra import workspace
-from mood.infra.cluster.hardware import hardware
 from mood.infra.tracking.mlflow_runs import Run
 from mood.infra.tracking.model_logging import log_model, serving_command
 from mood.infra.workspace.terminal import progress
-from mood.tasks.data import download
-from mood.tasks.options import ONCE, RETRIED
-from mood.tasks.results import completed, publish
+from mood.tasks.results import about, publish
+from mood.tasks.step import step, step_once
 from ood_models.evaluation.fitting import Fitting
-from ood_models.plans.fit import FitPlan, plan_saved_fit
-from ood_models.reports import fit
-from ood_models.reports.records import Summary
+from ood_models.plans.fit import FitPlan
+from ood_models.reports import fit as reports
+from ood_models.reports.records import Results, Summary
 from ood_models.serving.batch import score_files
 from ood_models.serving.export import from_record, record
 from ood_models.settings import FitSettings, ScoreSettings
+from ood_models.storage.artifact import Artifact
 
 
-@task(**RETRIED)
-def prepare_fit(settings: FitSettings) -> FitPlan:
-    find = partial(download, settings=settings)
-    return plan_saved_fit(settings, find, hardware(settings), workspace.storage(), progress)
-
-
-@task(**ONCE)
-def save_detector(fitting: Fitting, settings: FitSettings, run: Run) -> Summary:
-    bundle, folder = (
-        from_record(record(fitting), workspace.storage(), trust_code=True),
-        Path(settings.out).expanduser().absolute(),
-    )
+@step_once
+def save_detector(
+    fitting: Fitting, calibration: Artifact, settings: FitSettings, run: Run
+) -> Results:
+    """Save the detector in --out, and log it as an MLflow model. The summary says where."""
+    fitted = record(fitting) | {"calibration": calibration.key}
+    detector = from_record(fitted, workspace.storage(), trust_code=True)
+    folder = Path(settings.out).expanduser().absolute()
     with progress("Saving the detector", None):
-        bundle.save(folder, settings.overwrite)
-        uri = run.attempt(partial(log_model, run, bundle, folder))
-    return {"output": str(folder)} | (
-        {"model_uri": uri, "serve": serving_command(uri)} if uri else {}
-    )
+        detector.save(folder, settings.overwrite)
+        uri = run.attempt(partial(log_model, run, detector, folder))
+    served = {"model_uri": uri, "serve": serving_command(uri)} if uri else {}
+    return Results({"output": str(folder)} | served, [])
 
 
-@task(**RETRIED)
-def report_fit(run: Run, about: Summary, plan: FitPlan) -> Summary:
-    summary, files = fit.report(plan, completed(run, about, plan.sets))
-    return publish(run, summary, files, fit.metrics(summary), fit.tables(summary))
+@step
+def report_fit(plan: FitPlan, fitting: Fitting, saved: Results, run: Run) -> Summary:
+    """Publish the false alarms, the OOD images caught and the most unusual training images."""
+    known = about(plan, run, fitting.sets) | saved.summary | {"extracted": fitting.sets.extracted}
+    summary, files = reports.report(fitting, known)
+    return publish(plan, run, summary, reports.tables, reports.metrics(summary), files)
 
 
-@task(**RETRIED)
-def score_batch(settings: ScoreSettings) -> Summary:
+@step
+def score_images(settings: ScoreSettings) -> Summary:
+    """Write the table of scores."""
     return score_files(settings, workspace.storage(), progress)

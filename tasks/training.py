@@ -1,11 +1,10 @@
 """A training stage: found in the store, or run by Ray Train while its curves go to MLflow."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
-from prefect import task
 from rich.filesize import decimal
 
 from mood.infra import workspace
@@ -13,11 +12,12 @@ from mood.infra.cluster import remote
 from mood.infra.cluster.hardware import autoscaler_wait, free_memory
 from mood.infra.tracking.mlflow_runs import Run
 from mood.infra.workspace.terminal import notify, progress
-from mood.tasks.options import ONCE
+from mood.tasks.step import step_once
 from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import pack
-from ood_models.inference.runtime import Hardware
+from ood_models.features.references import ImageLists
 from ood_models.networks.network import Network
+from ood_models.plans.base import Plan
 from ood_models.progress import Advance
 from ood_models.settings import TrainingSettings
 from ood_models.settings.recipes import Recipe
@@ -29,95 +29,89 @@ CPU_JOBS_ON_ONE_MACHINE = 4
 RAY_BYTES_A_JOB = 1200 << 20  # Its driver and its controller each load PyTorch too.
 
 
+def jobs_at_once(plan: Plan, jobs: int, recipes: Collection[Recipe]) -> int:
+    """How many of `jobs` train at once, as the devices and the largest recipe's memory allow."""
+    hardware, workers, device = plan.hardware, plan.workers, plan.hardware.runtime.device
+    fits = min(jobs, hardware.devices // workers)
+    if hardware.local and device == "cpu":
+        fits = min(fits, CPU_JOBS_ON_ONE_MACHINE)
+    if fits > 1:
+        worker = max(worker_bytes(recipe, plan.network, workers, device) for recipe in recipes)
+        need = worker + RAY_BYTES_A_JOB // workers
+        room = sum(free // need for free in free_memory(hardware)) // workers
+        if room < fits:
+            size, fits = decimal(need * workers), room
+            notify(f"Training {max(room, 1)} at a time, as each needs about {size} of memory")
+    return max(1, fits)
+
+
 @dataclass(frozen=True)
-class Trainer:
-    """How this run's networks are trained."""
+class Stage:
+    """What to train. The `start` and the `tokenizer` may be earlier stages' results."""
 
-    hardware: Hardware
-    workers: int
-    save_every: float
+    recipe: Recipe
+    start: Network | Artifact
+    images: ImageLists
+    seed: int
+    tokenizer: Artifact | None = None
 
-    @classmethod
-    def of(cls, settings: TrainingSettings, hardware: Hardware) -> Self:
-        return cls(hardware, hardware.workers(settings.workers), settings.save_every)
-
-    def at_once(self, jobs: int, kinds: Sequence[tuple[Recipe, Network]] = ()) -> int:
-        """How many of `jobs` train side by side, as the devices and the memory allow.
-
-        `kinds` are the recipes and networks among them. Any may meet, so the largest counts.
-        """
-        fits = min(jobs, self.hardware.devices // self.workers)
-        device = self.hardware.runtime.device
-        if self.hardware.local and device == "cpu":
-            fits = min(fits, CPU_JOBS_ON_ONE_MACHINE)
-        if fits > 1 and kinds:
-            distinct = [kind for at, kind in enumerate(kinds) if kind not in kinds[:at]]
-            worker = max(worker_bytes(*kind, self.workers, device) for kind in distinct)
-            need = worker + RAY_BYTES_A_JOB // self.workers
-            room = sum(free // need for free in free_memory(self.hardware)) // self.workers
-            if room < fits:
-                size = decimal(need * self.workers)
-                notify(f"Training {max(room, 1)} at a time, as each needs about {size} of memory")
-                fits = room
-        return max(1, fits)
-
-    def job(
-        self,
-        recipe: Recipe,
-        network: Network,
-        images: tuple[Artifact, Artifact],
-        seed: int,
-        tokenizer: Artifact | None = None,
-    ) -> Job:
-        store, (train, held_out) = workspace.storage(), map(ImageSet.load, images)
-        if not self.hardware.local:
+    def job(self, plan: Plan[TrainingSettings]) -> Job:
+        """The job, with its weights and images copied to where any cluster can read them."""
+        store, start, lists = (
+            workspace.storage(),
+            self.start,
+            (self.images.train, self.images.held_out),
+        )
+        network = start if isinstance(start, Network) else Network.load(start)
+        train, held_out = (ImageSet.load(each) for each in lists if each)
+        if not plan.hardware.local:
             network, train, held_out = (
                 network.copied_to(store),
                 pack(train, store),
                 pack(held_out, store),
             )
-        runtime = self.hardware.runtime
-        job = Job.of(
-            recipe, network, train, held_out, store, runtime, seed, self.workers, tokenizer
-        )
-        return replace(job, save_every=self.save_every)
+        where = store, plan.hardware.runtime, self.seed, plan.workers
+        job = Job.of(self.recipe, network, train, held_out, *where, self.tokenizer)
+        return replace(job, save_every=plan.settings.save_every)
 
 
-@task(task_run_name="{name}", **ONCE)
-def train_stage(name: str, job: Job, run: Run, at_once: int = 1) -> Artifact:
-    """Returns the trained network or tokenizer. `at_once` jobs share the hardware."""
+@step_once
+def train_network(
+    title: str, plan: Plan[TrainingSettings], stage: Stage, run: Run, at_once: int, prefix: str = ""
+) -> Artifact:
+    """Train a stage as one of `at_once`, and return where its result is.
+
+    Its curves go to `run`, with `prefix` before their names.
+    """
+    job = stage.job(plan)
+    logged = shown = 0
+    advance: Advance | None = None
+
+    def log(points: list[dict[str, Any]]) -> None:
+        nonlocal logged
+        new = [point for point in points if point["step"] > logged]
+        run.log_curves([{k if k == "step" else prefix + k: p[k] for k in p} for p in new])
+        logged = new[-1]["step"] if new else logged
+
+    def follow(status: dict[str, Any] | None) -> None:
+        nonlocal shown, advance
+        if not status or status["step"] <= shown:
+            return
+        if not advance:
+            if shown := status["start"]:
+                notify(f"{title} continues from step {shown:,} of {status['steps']:,}")
+            advance = stack.enter_context(progress(f"Training {title}", status["steps"] - shown))
+        advance(status["step"] - shown)
+        shown = status["step"]
+        log(status["points"])
+
     with workspace.lock(job.key), ExitStack() as stack:
-        follower = Follower(name, job, run, stack)
-        if cached := job.result.exists():
-            notify(f"{name} was already trained")
+        if job.result.exists():
+            notify(f"{title} was already trained")
         else:
             remote.call(
-                "mood.infra.cluster.ray_train:fit", (job, at_once, autoscaler_wait()), follower.look
+                "mood.infra.cluster.ray_train:fit", (job, at_once, autoscaler_wait()), follow
             )
-        follower.look(None, quiet=cached)
+    log(job.points())
+    run.log(tags={f"{prefix}result": job.result.location()})
     return job.result
-
-
-class Follower:
-    """Passes a job's new history on to MLflow and the progress bar."""
-
-    def __init__(self, name: str, job: Job, run: Run, stack: ExitStack) -> None:
-        self.name, self.job, self.run, self.stack = name, job, run, stack
-        self.step = 0
-        self._advance: Advance | None = None
-
-    def look(self, status: Any, quiet: bool = False) -> None:
-        history = self.job.history()
-        points = [p for p in history["points"] if p["step"] > self.step] if history else []
-        if not history or not points:
-            return
-        self.run.log_curves(points)
-        if not quiet and not self._advance:
-            if start := history["continued_from"]:
-                notify(f"{self.name} continues from step {start:,} of {history['steps']:,}")
-            self.step = max(self.step, start)
-            bar = progress(f"Training {self.name}", history["steps"] - self.step)
-            self._advance = self.stack.enter_context(bar)
-        if self._advance:
-            self._advance(points[-1]["step"] - self.step)
-        self.step = points[-1]["step"]

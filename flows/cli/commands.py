@@ -38,7 +38,7 @@ from ood_models.settings import (
     TuneSettings,
 )
 from ood_models.settings.recipes import STAGES
-from ood_models.storage.destination import DISK_FULL, fullest
+from ood_models.storage.destination import DISK_FULL, fullest_disk
 
 if TYPE_CHECKING:
     from ood_models.reports.records import Summary
@@ -86,9 +86,9 @@ def run(name: str, given: dict[str, Any], as_json: bool) -> None:
             from mood.infra.workspace.locations import find_data
 
             source = find_data(settings.dataset, settings)  # A typo need not wait for PyTorch.
-            from mood.tasks.planner import check
+            from mood.tasks.planner import make_plan, planned_ahead
 
-            check(settings, source)
+            planned_ahead[settings] = make_plan(settings, source)
         # The results are shown while an embedded server is still shutting down.
         with prefect_server.prefect_api(meanwhile=command.load):
             flow, tables = command.load()
@@ -241,7 +241,7 @@ def _full_disk(error: OSError) -> str:
     """Names the disk, with advice that fits what was being written to it."""
     home, temporary = str(workspace.home()), tempfile.gettempdir()
     store = str(Path(os.environ.get("MOOD_STORAGE") or f"{home}/store").expanduser().absolute())
-    place = Path(error.filename or fullest(store, home, temporary))
+    place = Path(error.filename or fullest_disk(store, home, temporary))
     if place.is_relative_to(store):
         fix = " (`mood cache` shows what takes it), or set MOOD_STORAGE to a larger disk"
     elif place.is_relative_to(home):

@@ -20,6 +20,7 @@ def autoscaler_wait() -> float:
 
 
 def hardware(settings: Settings) -> Hardware:
+    """The cluster's if RAY_ADDRESS is set, and otherwise this machine's."""
     if address := remote.external():
         return _probe(address, workspace.storage(), settings.device, settings.precision)
     return Hardware.here(settings.device, settings.precision)

@@ -25,6 +25,6 @@ def send(place: Artifact, value: Any) -> None:
 
 
 def received(place: Artifact) -> Any:
-    """None if nothing has been sent."""
+    """What was last sent there, or None."""
     with suppress(MissingArtifact):
         return place.read_json(VALUE)

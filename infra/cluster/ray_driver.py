@@ -26,6 +26,7 @@ UNSEEN = 3  # The exit code of a job that cannot find its request.
 
 
 def unseen(who: str, store: str) -> UserError:
+    """The error for a part of the cluster that cannot read the storage."""
     return UserError(
         f"{who} cannot see the storage at {workspace.without_credentials(store)}. Set "
         "MOOD_STORAGE to a path "
@@ -34,6 +35,7 @@ def unseen(who: str, store: str) -> UserError:
 
 
 def main(function: str, store: str, key: str) -> None:
+    """Connect to RAY_ADDRESS in the way that it asks for, and answer the request at `key`."""
     place, address = Artifact(store, key), os.environ["RAY_ADDRESS"]
     if not (place / "request").exists():
         sys.exit(UNSEEN)
@@ -59,6 +61,7 @@ def _run_if_seen(function: str, place: Artifact) -> bool:
 
 
 def _run(name: str, place: Artifact) -> None:
+    """Parse the request as the named function's type, call it, and store its reply."""
     with _replying(place):
         function = pkgutil.resolve_name(name)
         kind = get_type_hints(function)["request"]
@@ -68,6 +71,7 @@ def _run(name: str, place: Artifact) -> None:
 
 
 def _submit(address: str, function: str, place: Artifact) -> None:
+    """Run this module again as a job, through the job API at `address`."""
     from ray.job_submission import JobSubmissionClient
 
     client = JobSubmissionClient(address)
@@ -85,7 +89,7 @@ def _submit(address: str, function: str, place: Artifact) -> None:
 
 
 def _require_answer(address: str) -> None:
-    """Ray itself would try again for minutes."""
+    """Fail at once if nothing listens there. Ray itself would try again for minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     try:
         if parts.port:
@@ -99,6 +103,7 @@ def _require_answer(address: str) -> None:
 
 @contextmanager
 def _replying(place: Artifact) -> Iterator[None]:
+    """Store any error as the reply."""
     try:
         yield
     except UserError as error:
@@ -109,6 +114,7 @@ def _replying(place: Artifact) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
+    """One line for the user."""
     # Ray's and PyTorch's errors have the same name, and Ray Train passes them on as text.
     if "OutOfMemoryError" in "".join(traceback.format_exception_only(error)):
         return "A Ray worker ran out of memory. In training, a higher --accumulate needs less."

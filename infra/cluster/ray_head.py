@@ -17,6 +17,7 @@ def token_settings() -> dict[str, str]:
 
 
 def head_settings() -> dict[str, str]:
+    """The environment that keeps a head and its workers on loopback, contacting nobody."""
     # Every head asks the cloud metadata addresses where it runs, even with usage statistics off,
     # unless ~/ray_bootstrap_config.yaml exists. So it gets a home of its own that holds one.
     home = workspace.folder("ray/home")

@@ -1,4 +1,4 @@
-"""What Ray drivers are asked to do, but for training. Each runs inside the cluster."""
+"""Probing, extraction and scoring as Ray tasks. This runs inside the cluster."""
 
 import time
 from collections.abc import Iterator
@@ -13,10 +13,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from threadpoolctl import threadpool_limits
 
 from mood.infra.cluster.ray_driver import Report, unseen
+from ood_models.batching import batched_indices
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
-from ood_models.evaluation.fitting import FeatureSet, Fitting
-from ood_models.features.extraction import feature_cache
+from ood_models.evaluation.fitting import Fitting
+from ood_models.features.extraction import feature_cache, write_shards
+from ood_models.features.references import FeatureSet
 from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import Hardware, choose_runtime
 from ood_models.storage.artifact import Artifact
@@ -26,7 +28,7 @@ CPUS_FOR_A_GPU = 8  # for decoding
 
 
 def wait_for(kind: str, count: int, seconds: float) -> None:
-    """Until the cluster has `count` of `kind`, which an autoscaler gets `seconds` to add."""
+    """Wait for the cluster to have `count` of `kind`, which an autoscaler gets `seconds` to add."""
     if ray.cluster_resources().get(kind, 0) >= count:
         return
     deadline = time.monotonic() + seconds
@@ -83,47 +85,51 @@ def _sees(marker: Artifact) -> bool:
         return False
 
 
-def extract(request: list[FeatureSet], report: Report) -> None:
-    """One task writes one shard, named by its images, so a repeated task writes the same one."""
-    device = request[0].runtime.device
+def extract(request: tuple[list[FeatureSet], tuple[str, ...]], report: Report) -> None:
+    """Cache those readouts of the sets. Each Ray task writes a shard, the same one if repeated."""
+    sets, readouts = request
+    device = sets[0].runtime.device
     gpu = device == "cuda"
     cpus = cpus_per_worker(gpu, 1) if gpu else 1
     # max_calls=0 keeps a GPU's worker, and so its model, from one task to the next.
     shard = ray.remote(num_cpus=cpus, num_gpus=int(gpu), max_calls=0, max_retries=5)(_extract_shard)
-    tasks = []
-    for each in request:
-        count, size = len(ImageSet.load(each.images)), SHARD_ROWS.get(device, 256)
-        tasks += [shard.remote(each, start, size, max(cpus, 1)) for start in range(0, count, size)]
+    tasks = [
+        shard.remote(each, readouts, rows, max(cpus, 1))
+        for each in sets
+        for rows in batched_indices(len(ImageSet.load(each.images)), SHARD_ROWS.get(device, 256))
+    ]
     done = 0
     for finished in _as_finished(tasks):
         report(done := done + ray.get(finished))
 
 
-def _extract_shard(wanted: FeatureSet, start: int, size: int, threads: int) -> int:
+def _extract_shard(
+    of: FeatureSet, readouts: tuple[str, ...], rows: np.ndarray, threads: int
+) -> int:
     torch.set_num_threads(threads)
-    images, encoder = _prepared(wanted)
-    images = images.take(np.arange(start, min(start + size, len(images))))
-    cache = feature_cache(wanted.images.store, wanted.networks[0], wanted.runtime)
-    cache.add(images.digests.tolist(), list(encoder.embed(images.verified())))
+    images, encoder = _prepared(of, readouts)
+    images = images.take(rows)
+    caches = [feature_cache(of.images.store, of.networks[0], of.runtime, each) for each in readouts]
+    write_shards(caches, dict(zip(images.digests, encoder.read(images.verified()), strict=True)))
     return len(images)
 
 
 @lru_cache(maxsize=1)
-def _prepared(wanted: FeatureSet) -> tuple[ImageSet, Encoder]:
-    return ImageSet.load(wanted.images), Encoder(wanted.networks[0], wanted.runtime)
+def _prepared(of: FeatureSet, readouts: tuple[str, ...]) -> tuple[ImageSet, Encoder]:
+    """The list and the model, which a worker keeps between shards."""
+    return ImageSet.load(of.images), Encoder(of.networks[0], of.runtime, readouts=readouts)
 
 
-def score(request: tuple[list[Fitting], dict[str, FeatureSet]], report: Report) -> None:
-    """A fitting that fails here is left to its own subflow, which names the cause."""
-    fittings, tests = request
+def score(request: list[Fitting], report: Report) -> None:
+    """Fit, calibrate and score each. One that fails is left to its subflow, which says why."""
     one = ray.remote(num_cpus=1, max_retries=5)(_score)
-    for done, _ in enumerate(_as_finished([one.remote(each, tests) for each in fittings]), 1):
+    for done, _ in enumerate(_as_finished(list(map(one.remote, request))), 1):
         report(done)
 
 
-def _score(fitting: Fitting, tests: dict[str, FeatureSet]) -> None:
+def _score(fitting: Fitting) -> None:
     with threadpool_limits(1):
-        fitting.score(tests)
+        fitting.score(fitting.calibrate())
 
 
 def _as_finished(tasks: list[Any]) -> Iterator[Any]:

@@ -1,15 +1,22 @@
 """The training loop under Ray Train's TorchTrainer. This runs inside the cluster."""
 
 import os
-from collections.abc import Callable
+import uuid
 from datetime import timedelta
 from functools import partial
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any
 
 import ray
 import torch
-from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train import (
+    Checkpoint,
+    CheckpointConfig,
+    FailureConfig,
+    RunConfig,
+    ScalingConfig,
+    UserCallback,
+)
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
@@ -28,6 +35,8 @@ RESTARTS = 3
 
 
 class _Config(TorchConfig):
+    """Selects `_Backend`."""
+
     @property
     def backend_cls(self) -> type[Backend]:
         return _Backend
@@ -54,12 +63,13 @@ class _Backend(_TorchBackend):
 
 
 def _private_file() -> str:
-    """PyTorch removes it when the last worker leaves."""
+    """A file for the workers to meet through. PyTorch removes it when the last one leaves."""
     with NamedTemporaryFile(prefix="mood-rendezvous-", delete=False) as file:
         return file.name
 
 
 def _join(backend: str, file: str, rank: int, count: int, timeout: float) -> None:
+    """Join the process group, on loopback."""
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE)
     distributed.init_process_group(
         backend,
@@ -70,24 +80,41 @@ def _join(backend: str, file: str, rank: int, count: int, timeout: float) -> Non
     )
 
 
+class _SendProgress(UserCallback):
+    """Passes what the workers report on to the flow, with all the curves' points so far."""
+
+    def __init__(self, send: Report) -> None:
+        self.send = send
+        self.points: dict[int, Any] = {}
+
+    def after_report(
+        self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Any
+    ) -> None:
+        self.points |= {point["step"]: point for point in metrics[0]["points"]}
+        self.send(metrics[0] | {"points": list(self.points.values())})
+
+
 def fit(request: tuple[Job, int, float], report: Report) -> None:
-    job, at_once, autoscaler_wait = request
-    on_workers(train, job, at_once, autoscaler_wait)
+    """Train one job. The request also has `run_trainer`'s `at_once` and `wait`."""
+    run_trainer(*request, _SendProgress(report))
 
 
-def on_workers(work: Callable[[Job], None], job: Job, at_once: int, autoscaler_wait: float) -> None:
-    """Run `work(job)` on the job's workers, sized so that `at_once` such jobs fit.
+def run_trainer(job: Job, at_once: int, wait: float, callback: Any) -> None:
+    """Run the job on workers that leave room for `at_once` such jobs, once there are enough.
 
-    The loop keeps its checkpoints in the store under the job's key, so Ray's own run has a new
-    name each time, and can never hand back an old result.
+    Ray keeps the checkpoints in the job's folder. Each attempt is a run of its own name, since
+    Ray's record of an earlier one may be cut short by a kill, or be another release's.
     """
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # Reports wait for this poll.
     gpu = job.runtime.device == "cuda"
-    wait_for("GPU" if gpu else "CPU", job.workers, autoscaler_wait)
-    cpus = cpus_per_worker(gpu, job.workers * at_once)
-    with messages.scratch(job.train.store) as scratch:
-        filesystem, path = scratch.native()
+    wait_for("GPU" if gpu else "CPU", job.workers, wait)
+    cpus, (filesystem, path) = (
+        cpus_per_worker(gpu, job.workers * at_once),
+        job.work.filesystem_and_path(),
+    )
+    with messages.scratch(job.train.store) as mistake:
         TorchTrainer(
-            partial(_work, work, job, max(cpus, 1), scratch / "mistake"),
+            partial(_train_on_worker, job, max(cpus, 1), mistake),
             torch_config=_Config(),
             scaling_config=ScalingConfig(
                 num_workers=job.workers,
@@ -95,19 +122,31 @@ def on_workers(work: Callable[[Job], None], job: Job, at_once: int, autoscaler_w
                 resources_per_worker={"CPU": cpus} | ({"GPU": 1} if gpu else {}),
             ),
             run_config=RunConfig(
-                name=f"mood-{job.key}",
+                name=f"mood-{job.key}-{uuid.uuid4().hex[:8]}",
                 storage_path=path,
                 storage_filesystem=filesystem,
                 failure_config=FailureConfig(RESTARTS),
+                checkpoint_config=CheckpointConfig(num_to_keep=1),
+                callbacks=[callback],
             ),
         ).fit()
-        if mistake := messages.received(scratch / "mistake"):
-            raise UserError(mistake)
+        if message := messages.received(mistake):
+            raise UserError(message)
+    job.work.delete()
 
 
-def _work(work: Callable[[Job], None], job: Job, threads: int, mistake: Artifact) -> None:
+def _train_on_worker(job: Job, threads: int, mistake: Artifact) -> None:
+    """The function that Ray Train runs on each worker, and runs again after a failure."""
     torch.set_num_threads(threads)
+    last = ray.train.get_checkpoint()
     try:
-        work(job)
+        train(job, _report, last and job.work / "/".join(last.path.split("/")[-2:]))
     except UserError as error:  # If it were raised, Ray would try again.
         messages.send(mistake, str(error))
+
+
+def _report(metrics: dict[str, Any], files: dict[str, bytes] | None) -> None:
+    with TemporaryDirectory() as folder:
+        Artifact.at(folder).write(files or {})
+        checkpoint = Checkpoint.from_directory(folder) if files else None
+        ray.train.report(metrics, checkpoint, checkpoint_dir_name=f"{metrics['step']:012}")

@@ -1,58 +1,78 @@
 """Ray Tune over Ray Train. This runs inside the cluster."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ray import tune
+from ray.tune.integration.ray_train import TuneReportCallback
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import BasicVariantGenerator
 
 from mood.infra.cluster import messages
 from mood.infra.cluster.ray_driver import Report
-from mood.infra.cluster.ray_train import on_workers
+from mood.infra.cluster.ray_train import run_trainer
+from ood_models.plans.tune import TunePlan
 from ood_models.training.job import Job
-from ood_models.training.validation import Validation, rungs
+from ood_models.training.validation import rungs
 
 
-def search(request: tuple[list[Job], Validation, int, float], report: Report) -> dict[int, str]:
-    """Successive halving over the jobs. Returns why any of them failed.
+def search(request: tuple[TunePlan, Job, int, float], report: Report) -> list[dict[str, Any]]:
+    """Search the plan's ranges around `job`, stopping the weaker half of the trials at each rung.
 
-    Every rung's result is in the store, so a search that starts again replays them at once.
+    The searcher is seeded, so a search that starts again draws the same trials, and each goes on
+    from its checkpoint.
     """
-    jobs, validation, at_once, autoscaler_wait = request
-    stops = [rung.stop_after or 1 for rung in rungs(jobs[0])]
-    with messages.scratch(jobs[0].train.store) as scratch:
-        filesystem, path = scratch.native()
-        results: Any = tune.Tuner(
+    plan, job, at_once, wait = request
+    usual = {name: plan.recipe.values()[name] for name in plan.ranges}
+    epochs, trials = rungs(plan.recipe.epochs), _Trials(report, {})
+    with messages.scratch(job.train.store) as scratch:
+        filesystem, path = scratch.filesystem_and_path()
+        tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
-            tune.with_resources(
-                partial(_trial, jobs, validation, at_once, autoscaler_wait), {"memory": 1}
-            ),
-            param_space={"trial": tune.grid_search(list(range(len(jobs))))},
+            tune.with_resources(partial(_trial, plan, job, at_once, wait), {"memory": 1}),
+            param_space={name: tune.loguniform(*ends) for name, ends in plan.ranges.items()},
             tune_config=tune.TuneConfig(
-                metric="auroc",
-                mode="max",
-                scheduler=ASHAScheduler(
-                    "epoch", max_t=stops[-1], grace_period=stops[0], reduction_factor=2
-                ),
-                max_concurrent_trials=at_once,
+                num_samples=plan.settings.trials,
+                search_alg=BasicVariantGenerator([usual], at_once, random_state=job.seed),
+                # One past the last epoch, so that a trial which gets there ends by itself.
+                scheduler=ASHAScheduler("epoch", "auroc", "max", epochs[-1] + 1, epochs[0], 2),
             ),
-            run_config=tune.RunConfig("search", path, filesystem, verbose=0),
+            run_config=tune.RunConfig("search", path, filesystem, verbose=0, callbacks=[trials]),
         ).fit()
-        return {
-            (result.config or {})["trial"]: str(result.error).strip().rpartition("\n")[2]
-            for result in results
-            if result.error
-        }
+    return list(trials.rows.values())
 
 
-def _trial(
-    jobs: list[Job],
-    validation: Validation,
-    at_once: int,
-    autoscaler_wait: float,
-    config: dict[str, int],
-) -> None:
-    for job in rungs(jobs[config["trial"]]):
-        if validation.found(job) is None:
-            on_workers(validation.train_and_measure, job, at_once, autoscaler_wait)
-        tune.report({"auroc": validation.found(job), "epoch": job.stop_after})
+def _trial(plan: TunePlan, job: Job, at_once: int, wait: float, config: dict[str, float]) -> None:
+    """Report the rungs that an earlier search reached, then train on in one Train run."""
+    job = job.trial(config, plan.validation)
+    points = job.points()
+    for count, point in enumerate(points, 1):
+        if "auroc" in point:
+            tune.report(point | {"points": points[:count]})
+    if not job.result.exists():
+        run_trainer(job, at_once, wait, TuneReportCallback())
+
+
+@dataclass
+class _Trials(tune.Callback):
+    """A row for each trial that has started, sent to the flow whenever one changes."""
+
+    send: Report
+    rows: dict[str, dict[str, Any]]
+
+    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        row = {"trial": trials.index(trial) + 1, "settings": trial.config, "points": {}}
+        self.rows[trial.trial_id] = row | {"epochs": 0, "auroc": None, "error": None}
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: Any, **info: Any
+    ) -> None:
+        row = self.rows[trial.trial_id]
+        row["points"] |= {point["step"]: point for point in result["points"]}
+        if "auroc" in result:
+            row |= {"epochs": result["epoch"], "auroc": result["auroc"]}
+        self.send(list(self.rows.values()))
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.rows[trial.trial_id]["error"] = str(trial.get_error()).strip().rpartition("\n")[2]

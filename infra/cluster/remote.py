@@ -20,6 +20,7 @@ POLL_SECONDS = 0.3
 
 
 def external() -> str | None:
+    """The address of the user's own cluster, if there is one."""
     return os.environ.get("RAY_ADDRESS") or None
 
 
@@ -33,6 +34,7 @@ class _Embedded:
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        """Keep any head that starts running until the last such block ends."""
         with self._lock:
             self._users += 1
         try:
@@ -46,6 +48,7 @@ class _Embedded:
                     self._stack.close()
 
     def settings(self) -> dict[str, str]:
+        """The environment of a driver for the head, which starts if it is not running."""
         with self._lock:
             if not self._port:
                 with progress("Starting Ray", None):
@@ -60,7 +63,7 @@ cancel_all = _embedded.stopping.set
 
 
 def call(function: str, request: Any, watch: Callable[[Any], None] = lambda status: None) -> Any:
-    """`module:function(request, report)`'s result. `watch` gets its latest report, or None."""
+    """Return `module:function(request, report)`. `watch` gets its latest report, or None."""
     with session(), messages.scratch(workspace.storage()) as place, ExitStack() as stack:
         messages.send(place / "request", request)
         command = ["mood.infra.cluster.ray_driver", function, place.store, place.key]

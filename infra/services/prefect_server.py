@@ -78,7 +78,7 @@ class Announcement(NamedTuple):
 
 
 @contextmanager
-def announced(url: str, ours: bool) -> Iterator[None]:
+def publish_api(url: str, ours: bool) -> Iterator[None]:
     """Publish `url` during the block, so that the workspace's other commands start no server."""
     found = Announcement(url, socket.gethostname() if ours else None)
     (workspace.folder("prefect") / "up.json").write_text(json.dumps(found))

@@ -71,7 +71,7 @@ def up(
             server = stack.enter_context(prefect_server.server(prefect_socket, ui=True))
             services.append(server)
             api, prefect_ui = f"{server.origin}/api", server.link
-        stack.enter_context(prefect_server.announced(api, ours=not named))
+        stack.enter_context(prefect_server.publish_api(api, ours=not named))
         stack.enter_context(prefect_server.prefect_api())
         addresses = {"Prefect UI": prefect_ui, "MLflow UI": workspace.without_credentials(mlflow)}
         if own_mlflow:

@@ -23,7 +23,7 @@ def _heartbeats() -> Artifact:
 
 
 @contextmanager
-def alive(flow_run: str) -> Iterator[None]:
+def heartbeat(flow_run: str) -> Iterator[None]:
     """Mark the flow run as alive during the block.
 
     It holds a lock, which this machine can test at once, and writes a heartbeat for other machines.

@@ -124,7 +124,7 @@ class Run:
         self.attempt(lambda: client().set_terminated(self.run_id, status))
         if self.root_id in _untracked_roots:
             with suppress(OSError):
-                (_unended() / self.run_id).write_text(status)
+                (_pending_statuses() / self.run_id).write_text(status)
                 if self.run_id == self.root_id:
                     send_pending_statuses()
 
@@ -168,14 +168,14 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
     run.end("FAILED" if run.run_id in _failed_runs else "FINISHED")
 
 
-def _unended() -> Path:
+def _pending_statuses() -> Path:
     """The folder of final statuses not yet sent to this MLflow, in a file for each run id."""
     return workspace.folder(f"mlflow/unended/{make_key(tracking_uri())}")
 
 
 def send_pending_statuses() -> None:
     """Send the final statuses that MLflow missed. If it still fails, they wait for the next run."""
-    for file in _unended().iterdir():
+    for file in _pending_statuses().iterdir():
         try:
             status = file.read_text() or "KILLED"
             client().set_tag(file.name, "tracking", "incomplete")

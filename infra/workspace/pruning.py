@@ -15,7 +15,6 @@ CACHED = {
     "scores": "each detector's scores; runs keep their own copy",
     "classes": "predictions and diagnostics",
     "figures": "reports' figures; runs keep their own copy",
-    "validations": "search trials' AUROC",
     "packs": "copies of images, for workers",
     "weights": "copies of released weights, for workers",
     "calls": "messages to and from Ray",
@@ -32,7 +31,7 @@ KEPT = {
 
 
 def _files(artifact: Artifact) -> list[fs.FileInfo]:
-    filesystem, path = artifact.native()
+    filesystem, path = artifact.filesystem_and_path()
     found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
     return [info for info in found if info.is_file]
 

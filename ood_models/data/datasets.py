@@ -125,7 +125,7 @@ def read_path(path: Path) -> ImageSet:
     else:
         files, notes = [path], []
     absolute, labels = [file.absolute() for file in files], np.zeros(len(files), int)
-    return file_set(absolute, list(map(path_text, files)), labels, [""]).noted(*notes)
+    return file_set(absolute, list(map(path_text, files)), labels, [""]).with_notes(*notes)
 
 
 def _fill_labels(images: ImageSet) -> ImageSet:

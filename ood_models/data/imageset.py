@@ -65,7 +65,7 @@ class ImageSet:
             known_groups=None if self.known_groups is None else self.known_groups[rows],
         )
 
-    def noted(self, *notes: str) -> Self:
+    def with_notes(self, *notes: str) -> Self:
         """A copy with more notes for the user."""
         return replace(self, notes=(*self.notes, *notes))
 
@@ -126,7 +126,7 @@ class ImageSet:
                 raise UserError(f"{name} changed while it was in use. Run the command again.")
             yield data
 
-    def natural_side(self, most: int) -> int:
+    def longest_side(self, most: int) -> int:
         """The longest side, in pixels, in a sample of the images, capped at `most`."""
         sides = [1]
         for data in self.take(evenly_spaced(len(self), SAMPLE_SIZE)).encoded():
@@ -155,7 +155,7 @@ class ImageSet:
         """(N,) group names, by default the digests. A split keeps each group on one side."""
         return self.digests if self.known_groups is None else self.known_groups
 
-    def grouped(self, names: Sequence[str]) -> Self:
+    def with_groups(self, names: Sequence[str]) -> Self:
         """A copy whose groups are merged wherever images share one of the (N,) `names`.
 
         An empty name merges nothing.

@@ -11,7 +11,7 @@ from PIL import Image
 from ood_models.batching import prefetch_map
 from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.decoding.depth import PixelRange
-from ood_models.data.decoding.pixel_range import learn_range
+from ood_models.data.decoding.pixel_range import estimate_pixel_range
 from ood_models.data.imageset import Encoded, ImageSet, digest
 from ood_models.features.embeddings import Features
 from ood_models.features.neighbours import near_copies
@@ -34,7 +34,7 @@ def lookalikes(*sets: ImageSet) -> np.ndarray:
 
 def _search(sets: Sequence[ImageSet]) -> np.ndarray:
     """`lookalikes` without the cache. If too few images are linked, each is its own group."""
-    count, pixel_range = sum(map(len, sets)), learn_range(sets[0])
+    count, pixel_range = sum(map(len, sets)), estimate_pixel_range(sets[0])
     rows = empty_matrix(count, 3 * SIDE**2)
     with ThreadPoolExecutor(THREADS) as pool:
         encoded = chain.from_iterable(images.encoded() for images in sets)

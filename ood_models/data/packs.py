@@ -35,7 +35,7 @@ def noise_like(images: ImageSet, largest_side: int, store: str) -> ImageSet:
     They are OOD data for choosing settings that no test set supplies. Their side is that of
     `images`, up to `largest_side`, so that they are resized as those are.
     """
-    random, side = np.random.default_rng(0), images.natural_side(largest_side)
+    random, side = np.random.default_rng(0), images.longest_side(largest_side)
     draws = (random.normal(127.5, 255, (side, side, 3)) for _ in range(NOISE_IMAGES))
     return pack_encoded((png(pixels.clip(0, 255).astype("u1")) for pixels in draws), store)
 

@@ -103,7 +103,7 @@ def hold_out(
     one side.
     """
     if len(np.unique(numbers := lookalikes(images))) < len(np.unique(images.digests)):
-        images = images.grouped(numbers.astype(str).tolist())
+        images = images.with_groups(numbers.astype(str).tolist())
     distinct, first = np.unique(images.groups, return_index=True)
     order = _shuffled(distinct, images.labels[first], seed)
     known = {

@@ -6,8 +6,8 @@ from ood_models.detectors.joined import RelativeKNN, RelativeLocal
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.local import LocalMahalanobis
 from ood_models.detectors.vim import ViM
-from ood_models.errors import UserError, unknown_name
-from ood_models.settings.specs import UserCode, read_options
+from ood_models.errors import UserError
+from ood_models.settings.specs import build
 
 DETECTORS: dict[str, type[Detector]] = {
     "mahalanobis": mahalanobis.Mahalanobis,
@@ -38,26 +38,14 @@ DETECTORS: dict[str, type[Detector]] = {
 
 def make_detector(spec: str) -> Detector:
     """An unfitted detector from `name` or `file.py:Class`, then any `:option=value,…`."""
-    if code := UserCode.parse(spec):
-        kind, listed = code.load(), code.options
-        if not (isinstance(kind, type) and issubclass(kind, Detector)) or kind.__abstractmethods__:
-            raise UserError(
-                f"{code.name} in {code.file} must subclass ood_models.detectors.Detector and "
-                "define _score."
-            )
-    else:
-        name, _, listed = spec.partition(":")
-        if name not in DETECTORS:
-            raise unknown_name("detector", name, DETECTORS)
-        kind = DETECTORS[name]
-    return kind(**read_options(spec, listed, kind))
+    return build(spec, DETECTORS, Detector)  # type: ignore[type-abstract]
 
 
 def check_needs(spec: str, head: bool = False, second: bool = False) -> Detector:
-    """The detector, if a job with or without a head and a second network can feed it."""
+    """Make the detector, or refuse it if it needs a `head` or `second` network that is missing."""
     detector = make_detector(spec)
     if "second" in detector.needs and not second:
-        raise UserError(f"{spec} needs two networks. Use `mood benchmark --method dml-plus`.")
+        raise UserError(f"{spec} needs two networks. Use --method dml-plus.")
     if "head" in detector.needs and not head:
         raise UserError(
             f"{spec} needs a classifier of these classes, and this job has none. Let "

@@ -1,4 +1,4 @@
-"""What every detector is: options, then plain arrays once fitted. Higher is more OOD, always."""
+"""The base class of detectors. A higher score always means more OOD."""
 
 import json
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from ood_models.errors import UserError
-from ood_models.features.embeddings import Features
+from ood_models.features.embeddings import POOLED, Features
 from ood_models.storage.artifact import Artifact, json_bytes
 
 State = dict[str, np.ndarray]
@@ -18,7 +18,11 @@ Need = Literal["head", "second", "noise"]
 
 @dataclass
 class Detector(ABC):
-    """Subclasses declare their options as dataclass fields and write `_score` and any `_fit`."""
+    """Scores features. A subclass declares options as fields, and writes `_score` and any `_fit`.
+
+    `needs` lists what the features must carry: a classifier's `head`, a `second` network's
+    features, or, while fitting, those of `noise` images.
+    """
 
     needs: ClassVar[tuple[Need, ...]] = ()
 
@@ -28,6 +32,7 @@ class Detector(ABC):
 
     @property
     def fewest_images(self) -> int:
+        """How many images it takes to fit."""
         return 2
 
     @property
@@ -39,9 +44,14 @@ class Detector(ABC):
         return False
 
     @property
-    def perturbation(self) -> tuple[float, float] | None:
-        """If set, the features must be those of images moved by ODIN's step."""
-        return None
+    def readout(self) -> str:
+        """What to read from the network for each image: a spec for `make_readout`."""
+        return POOLED
+
+    @property
+    def learns(self) -> bool:
+        """Whether fitting looks at the training images."""
+        return type(self)._fit is not Detector._fit
 
     def _fit(self, features: Features) -> State:
         """The arrays that `_score` will find in `self.state`."""
@@ -52,6 +62,7 @@ class Detector(ABC):
         """Scores for one chunk of rows, each independent of the others."""
 
     def fit(self, features: Features) -> Self:
+        """Learn from the features of normal images."""
         if len(features) < self.fewest_images:
             raise UserError(
                 f"{self} needs {self.fewest_images} images to fit, and has {len(features)}."
@@ -75,12 +86,14 @@ class Detector(ABC):
         return scores
 
     def save(self, artifact: Artifact) -> None:
+        """Store the options and the fitted arrays."""
         arrays = {name: np.array(array, order="C") for name, array in self.state.items()}
         about = {"options": self, "fitted_on": self.fitted_on}
         artifact.write({"state.safetensors": save(arrays), "detector.json": json_bytes(about)})
 
     @classmethod
     def load(cls, artifact: Artifact) -> Self:
+        """The fitted detector that `save` stored."""
         about = json.loads(artifact.read("detector.json"))
         detector = cls(**about["options"])
         detector.state = load(artifact.read("state.safetensors"))

@@ -10,6 +10,7 @@ from ood_models.features.embeddings import Features, required
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    """(N, K) to (N,), without overflow."""
     top = logits.max(axis=1)
     return top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
 
@@ -47,6 +48,8 @@ class MaxAvgLogit(Detector):
 
 @dataclass
 class _Tempered(Detector):
+    """A score of the logits divided by a temperature T."""
+
     needs = ("head",)
 
     temperature: float = 1.0
@@ -81,8 +84,8 @@ class ODIN(MSP):
     epsilon: float = 0.0014
 
     @property
-    def perturbation(self) -> tuple[float, float]:
-        return self.epsilon, self.temperature
+    def readout(self) -> str:
+        return f"perturbed:epsilon={self.epsilon},temperature={self.temperature}"
 
 
 @dataclass

@@ -1,137 +1,63 @@
 """Fit, calibrate and score by reference. Each result is an artifact that later runs reuse."""
 
-import threading
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from typing import Self
 
 import pyarrow as pa
 
-from ood_models.data.decoding.depth import PixelRange
-from ood_models.data.imageset import ImageSet
 from ood_models.detectors import Detector, make_detector
 from ood_models.errors import UserError, list_with_reasons
 from ood_models.evaluation.calibration import Calibration
-from ood_models.evaluation.diagnostics import checked_accuracy
 from ood_models.evaluation.measured import Measurement, score_table
 from ood_models.evaluation.normal_set import NormalSet
-from ood_models.features.embeddings import Extracted
-from ood_models.features.extraction import feature_cache, read_features
-from ood_models.inference.runtime import Runtime
-from ood_models.networks.network import Network
+from ood_models.features.references import ID, FeatureSet, FeatureSets
+from ood_models.settings import Settings
 from ood_models.settings.specs import code_version
 from ood_models.storage.artifact import Artifact, json_bytes, make_key, parquet_bytes
 
 VERSION = 9  # Raise it when a change to splits, detectors or metrics changes their results.
-ID = "id"
-
-_loading = threading.Lock()
-
-
-@dataclass(frozen=True, eq=False)
-class FeatureSet:
-    """A reference to the features of one list of images, from one network or a pair."""
-
-    images: Artifact
-    networks: tuple[Network, ...]
-    runtime: Runtime
-
-    @cached_property
-    def key(self) -> str:
-        caches = [feature_cache(self.images.store, each, self.runtime) for each in self.networks]
-        classes = [each.classes for each in self.networks]
-        return make_key(self.images.key, [each.root.key for each in caches], classes)
-
-    @property
-    def effective_precision(self) -> str:
-        return self.runtime.effective_precision(self.networks[0])
-
-    @property
-    def pixel_range(self) -> PixelRange | None:
-        return self.networks[0].preprocessing.pixel_range
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FeatureSet) and (self.images, self.key) == (
-            other.images,
-            other.key,
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def load_images(self) -> ImageSet:
-        return ImageSet.load(self.images)
-
-    def accuracy(self) -> float | None:
-        """The head's `checked_accuracy`, if these images are labelled with its classes."""
-        found, classes = self.load(), self.networks[0].classes
-        if not (len(found.images) and set(found.images.classes) <= set(classes)):
-            return None
-        return checked_accuracy(
-            replace(found.features, labels=found.images.relabelled(classes).labels)
-        )
-
-    def load(self) -> Extracted:
-        with _loading:  # Subflows start together, and should share one copy.
-            return _load(self)
-
-
-@lru_cache(maxsize=16)
-def _load(of: FeatureSet) -> Extracted:
-    return read_features(of.load_images(), of.networks, of.runtime, of.images.store)
-
-
-@lru_cache(maxsize=8)
-def _normal_set(
-    of: FeatureSet, name: str | None, held_out: FeatureSet | None, tpr: float, trim: bool
-) -> NormalSet:
-    features, images = of.load().features, of.load().images
-    if name is not None:
-        chosen = images.labels == images.classes.index(name)
-        features, images = features.take(chosen), images.take(chosen)
-    unseen = held_out.load().features if held_out else None
-    return NormalSet.of(replace(features, held_out=unseen), images, tpr, trim)
 
 
 @dataclass(frozen=True)
 class Fitting:
-    """One detector on a feature set, or on its class `normal`.
-
-    Without `held_out`, the features are split or cross-fitted to calibrate it.
-    """
+    """One detector on a job's features or, in a sweep, on those of the class `normal`."""
 
     detector: str
-    features: FeatureSet
+    sets: FeatureSets
     seed: int
     tpr: float
-    normal: str | None = None
-    held_out: FeatureSet | None = None
-    noise: FeatureSet | None = None
     trim: bool = True  # whether strays are left out of what is fitted
+    normal: str | None = None
 
-    def artifact(self, kind: str, *inputs: object) -> Artifact:
-        detector = make_detector(self.detector)
-        what = type(detector).__name__, detector, code_version(self.detector)
-        data = [each and each.key for each in (self.features, self.held_out, self.noise)]
-        key = make_key(VERSION, what, data, self.normal, self.seed, self.tpr, self.trim, inputs)
-        return Artifact(self.features.images.store, f"{kind}/{key}")
+    @classmethod
+    def of(
+        cls, spec: str, sets: FeatureSets, settings: Settings, seed: int, normal: str | None = None
+    ) -> Self:
+        return cls(spec, sets.for_detector(spec), seed, settings.tpr, settings.trim, normal)
 
     @property
-    def sets(self) -> list[FeatureSet]:
-        return [each for each in (self.features, self.held_out, self.noise) if each]
+    def features(self) -> FeatureSet:
+        """Those of the training images."""
+        return self.sets.train
 
-    def accuracy(self) -> float | None:
-        """A classifier's checked accuracy on the calibration images, or else the training ones."""
-        found = (each.accuracy() for each in (self.held_out, self.features) if each)
-        return next((each for each in found if each is not None), None)
+    def artifact(self, kind: str, *inputs: object) -> Artifact:
+        """Where a result of this fitting is kept, given any further `inputs` that it has."""
+        detector, sets = make_detector(self.detector), self.sets
+        what = type(detector).__name__, detector, code_version(self.detector)
+        data = [each and each.key for each in (sets.train, sets.held_out, sets.noise)]
+        key = make_key(VERSION, what, data, self.normal, self.seed, self.tpr, self.trim, inputs)
+        return Artifact(sets.train.images.store, f"{kind}/{key}")
 
     def normal_set(self) -> NormalSet:
-        """A detector that reads a classifier's head is fitted as its paper fits it, untrimmed."""
-        trim = self.trim and "head" not in make_detector(self.detector).needs
-        found = _normal_set(self.features, self.normal, self.held_out, self.tpr, trim)
-        noise = self.noise.load().features if self.noise else None
+        """The training features. A detector that reads a head gets them untrimmed, as published."""
+        trim, sets = self.trim and "head" not in make_detector(self.detector).needs, self.sets
+        found = _normal_set(sets.train, self.normal, sets.held_out, self.tpr, trim)
+        noise = sets.noise.load().features if sets.noise else None
         return replace(found, features=replace(found.features, noise=noise))
 
     def fit(self) -> Artifact:
+        """Fit the detector unless it is stored, and return where it is."""
         artifact = self.artifact("detectors")
         if not artifact.exists():
             try:
@@ -148,24 +74,26 @@ class Fitting:
         return make_detector(self.detector).load(self.fit())
 
     def calibrate(self) -> Artifact:
+        """Calibrate the threshold unless that is stored, and return where it is."""
         artifact = self.artifact("calibrations")
         if not artifact.exists():
             self.normal_set().calibrate(self.fitted(), self.seed).save(artifact)
         return artifact
 
-    def scores(self, tests: dict[str, FeatureSet]) -> Artifact:
-        return self.artifact("scores", [(name, each.key) for name, each in tests.items()])
+    @property
+    def scores(self) -> Artifact:
+        """Where `score` writes."""
+        return self.artifact("scores", [(name, each.key) for name, each in self.sets.tests.items()])
 
-    def score(self, tests: dict[str, FeatureSet]) -> Artifact:
-        """Per-image scores, and the metrics of `tests[ID]` against each other set.
+    def score(self, calibrated: Artifact) -> Artifact:
+        """Store each test image's score, and the metrics of the ID test set against each other.
 
-        With a `normal` class, they are of that class against the rest of `tests[ID]`.
+        With a `normal` class, the metrics are of that class against the rest of the ID test set.
         """
-        artifact = self.scores(tests)
+        artifact, tests = self.scores, self.sets.tests
         if artifact.exists():
             return artifact
-        detector, calibration = self.fitted(), Calibration.load(self.calibrate())
-        threshold = calibration.threshold(self.tpr)
+        detector, calibration = self.fitted(), Calibration.load(calibrated)
         tables = {
             name: score_table(detector, calibration, self.tpr, each.load())
             for name, each in tests.items()
@@ -188,11 +116,19 @@ class Fitting:
         table = pa.concat_tables(
             each.add_column(0, "set", pa.repeat(name, len(each))) for name, each in tables.items()
         )
-        about = {"threshold": threshold, "measured": measured}
+        about = {"threshold": calibration.threshold(self.tpr), "measured": measured}
         artifact.write({"scores.parquet": parquet_bytes(table), "metrics.json": json_bytes(about)})
         return artifact
 
 
-def read_measurements(scores: Artifact) -> dict[str, Measurement]:
-    found = scores.read_json("metrics.json")["measured"]
-    return {name: Measurement(**each) for name, each in found.items()}
+@lru_cache(maxsize=8)
+def _normal_set(
+    of: FeatureSet, name: str | None, held_out: FeatureSet | None, tpr: float, trim: bool
+) -> NormalSet:
+    """Cached, since every detector and seed of a class shares it."""
+    features, images = of.load().features, of.load().images
+    if name is not None:
+        chosen = images.labels == images.classes.index(name)
+        features, images = features.take(chosen), images.take(chosen)
+    unseen = held_out.load().features if held_out else None
+    return NormalSet.of(replace(features, held_out=unseen), images, tpr, trim)

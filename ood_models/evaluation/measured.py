@@ -10,7 +10,7 @@ import pyarrow as pa
 from ood_models.detectors import Detector
 from ood_models.evaluation import metrics
 from ood_models.evaluation.calibration import Calibration
-from ood_models.features.embeddings import Extracted
+from ood_models.features.cache import Extracted
 
 METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95", "fpr95_ood", "tpr", "ood_rejected")
 
@@ -51,7 +51,7 @@ class Measurement:
         ood = np.concatenate(list(others.values()))
         values = {
             "auroc": float(np.mean(list(against.values()))),
-            **metrics.separation(groups[normal], ood),
+            **metrics.aupr_and_fpr95(groups[normal], ood),
             "tpr": float(np.mean(~flagged[normal])),
             "ood_rejected": float(np.concatenate([flagged[name] for name in others]).mean()),
         }
@@ -80,7 +80,7 @@ class Measurement:
         return {"auroc": auroc, "auroc_low": max(low, 0), "auroc_high": min(high, 1)} | self.values
 
 
-def over_seeds(runs: Sequence[Measurement]) -> dict[str, float]:
+def mean_over_seeds(runs: Sequence[Measurement]) -> dict[str, float]:
     """The mean figures and, given several seeds, each metric's sample deviation as `<name>_sd`."""
     figures = Measurement.mean(runs).figures()
     if len(runs) > 1:

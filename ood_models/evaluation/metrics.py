@@ -15,7 +15,7 @@ def auroc(normal: np.ndarray, ood: np.ndarray) -> float:
     return float((below + not_above).mean() / (2 * len(normal)))
 
 
-def separation(normal: np.ndarray, ood: np.ndarray) -> dict[str, float]:
+def aupr_and_fpr95(normal: np.ndarray, ood: np.ndarray) -> dict[str, float]:
     """AUPR and FPR95, each with ID and then with OOD as the positive class.
 
     `fpr95` keeps 95% of ID and counts the OOD let through, as both papers do. `fpr95_ood` catches

@@ -42,7 +42,7 @@ class NormalSet:
             copies = near_copies(features)
             if len(set(copies)) < images_needed(tpr):  # A chance likeness must not cause a refusal.
                 copies = near_copies(features, strictness=2)
-            images = images.grouped(copies.astype(str).tolist())
+            images = images.with_groups(copies.astype(str).tolist())
         _, first, group_of = np.unique(images.groups, return_index=True, return_inverse=True)
         found = np.zeros(len(features), bool)
         if trim:  # One image stands for its group, so that copies cannot vouch for each other.

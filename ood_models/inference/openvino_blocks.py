@@ -73,7 +73,7 @@ class CompiledBlocks(nn.Module):
         return openvino.Core().compile_model(self._graph, "CPU", settings)
 
 
-def spread(rows: torch.Tensor) -> torch.Tensor:
+def rotate_channels(rows: torch.Tensor) -> torch.Tensor:
     """Rotate (…, d) rows so that each channel is spread over all, keeping their mean and variance.
 
     It is a circular convolution with a chirp. Layer normalisation commutes with it.
@@ -88,11 +88,11 @@ def _graph(blocks: Sequence[Any], int8: bool) -> Any:
     """Build the OpenVINO model of the blocks, for (N, tokens, d) input.
 
     The first and last blocks are never int8: they would make half of its error. Between them tokens
-    are rotated by `spread`, so that a few huge channels do not set the quantisation range.
+    are rotated by `rotate_channels`, so that a few huge channels do not set the quantisation range.
     """
     width = blocks[0].proj.in_features
     x = tokens = op.parameter([-1, -1, width], np.float32)
-    rotation = spread(torch.eye(width))  # OpenVINO confuses one constant read two ways.
+    rotation = rotate_channels(torch.eye(width))  # OpenVINO confuses one constant read two ways.
     int8_blocks = range(1, len(blocks) - 1 if int8 else 0)
     for number, block in enumerate(blocks):
         if number in int8_blocks[:1]:
@@ -122,13 +122,13 @@ def _block(x: Node, block: Any, int8: bool) -> Node:
 
 
 def _norm_linear(x: Node, norm: nn.LayerNorm, linear: nn.Linear, int8: bool) -> Node:
-    """LayerNorm, then a linear layer. With `int8`, `x` has been rotated by `spread`.
+    """LayerNorm, then a linear layer. With `int8`, `x` has been rotated by `rotate_channels`.
 
     The norm's scale and shift are folded into the layer, whose inputs then have variance 1.
     """
     weight, bias = linear.weight * norm.weight, linear.bias + linear.weight @ norm.bias
     x = op.mvn(x, [2], True, norm.eps, "inside_sqrt")
-    product = _int8_matmul(x, spread(weight), NORMALISED) if int8 else _matmul(x, weight)
+    product = _int8_matmul(x, rotate_channels(weight), NORMALISED) if int8 else _matmul(x, weight)
     return _add_bias(product, bias)
 
 
@@ -136,7 +136,7 @@ def _output_linear(x: Node, linear: nn.Linear, span: tuple[float, float], int8: 
     """The linear layer whose output is added to the residual stream.
 
     With `int8`, each token is scaled into the range `span` for the product, and the output is
-    rotated by `spread`.
+    rotated by `rotate_channels`.
     """
     if not int8:
         return _add_bias(_matmul(x, linear.weight), linear.bias)
@@ -144,8 +144,8 @@ def _output_linear(x: Node, linear: nn.Linear, span: tuple[float, float], int8: 
     sizes, least = (x, 1.0) if span is AFTER_GELU else (op.absolute(x), 1e-6)
     largest = op.maximum(op.reduce_max(sizes, [2], True), _constant(least))
     x = op.multiply(x, op.divide(_constant(1.0), largest))
-    product = _int8_matmul(x, spread(linear.weight.T).T, span)
-    return _add_bias(op.multiply(product, largest), spread(linear.bias))
+    product = _int8_matmul(x, rotate_channels(linear.weight.T).T, span)
+    return _add_bias(op.multiply(product, largest), rotate_channels(linear.bias))
 
 
 def _matmul(x: Node, weight: torch.Tensor) -> Node:

@@ -19,18 +19,21 @@ PRECISIONS = ("auto", "int8", "float32", "bfloat16", "float16")
 
 @dataclass(frozen=True)
 class Runtime:
+    """The device and the floating-point type in which networks run."""
+
     device: str
     precision: str
-    int8: bool = False  # whether linear layers may be, in extraction; `for_network` settles it
+    int8: bool = False  # whether extraction may use int8; `for_network` settles it
 
-    def for_network(self, network: Network) -> Self:
-        suits = network.fingerprint in INT8_FINGERPRINTS and not network.perturbation
+    def for_network(self, network: Network, gradients: bool = False) -> Self:
+        """This runtime, with int8 only for the weights and sizes that it is validated on."""
+        suits = network.fingerprint in INT8_FINGERPRINTS and not gradients
         large = network.preprocessing.size >= INT8_SMALLEST_SIZE
         return replace(self, int8=self.int8 and suits and large)
 
-    def effective_precision(self, network: Network) -> str:
-        """The name under which that network's features are cached and its detectors saved."""
-        return "int8" if self.for_network(network).int8 else self.precision
+    def effective_precision(self, network: Network, gradients: bool = False) -> str:
+        """`int8` or the floating-point type: the name under which features are cached."""
+        return "int8" if self.for_network(network, gradients).int8 else self.precision
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,11 +41,12 @@ class Runtime:
 
     @property
     def uses_int8(self) -> bool:
-        """A cluster's nodes may differ, and int8's sums overflow on a CPU without VNNI."""
+        """Whether this process runs linear layers in int8. Checked on each node, as CPUs differ."""
         return self.int8 and _cpu_runs_int8()
 
     @property
     def uses_openvino(self) -> bool:
+        """Whether transformer blocks are compiled, which pays only in int8 or native bfloat16."""
         quick = (self.device, self.precision) == ("cpu", "bfloat16") and _cpu_has_bfloat16()
         return self.uses_int8 or (quick and has_openvino())
 
@@ -52,7 +56,7 @@ class Runtime:
 
 @cache
 def machine_cores() -> int:
-    """Asked once, since a thread that starts during an extraction would be told 1."""
+    """PyTorch's thread count, asked once: a thread that starts during extraction is told 1."""
     return torch.get_num_threads()
 
 
@@ -67,16 +71,18 @@ class Hardware:
 
     @classmethod
     def here(cls, device: str = "auto", precision: str = "auto") -> Self:
+        """This machine's."""
         runtime = choose_runtime(device, precision)
         gpus = torch.cuda.device_count() if runtime.device == "cuda" else 0
         return cls(runtime, machine_cores(), gpus)
 
     @property
     def devices(self) -> int:
+        """How many GPUs there are or, on a CPU, how many cores."""
         return {"cuda": self.gpus, "mps": 1}.get(self.runtime.device, self.cpus)
 
     def workers(self, wanted: int | None) -> int:
-        """For training one network. Ray would wait for ever for more than this machine has."""
+        """How many workers train one network. More than this machine has would wait for ever."""
         if wanted is None:
             return max(self.gpus, 1) if self.local else 1
         if self.local and wanted > self.devices:
@@ -88,7 +94,7 @@ class Hardware:
 
 
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
-    """`auto` is CUDA, else MPS, else the CPU, in the least precision that it has instructions for.
+    """Resolve `auto`: CUDA, else MPS, else the CPU, in the least precision that it runs natively.
 
     A saved detector may ask for `int8`, and gets the same.
     """
@@ -113,11 +119,12 @@ def _fastest_precision(device: str) -> str:
 
 
 def has_openvino() -> bool:
-    """`ood_models` also runs where only PyTorch and the scientific packages are installed."""
+    """Whether OpenVINO is installed. `ood_models` also runs without it."""
     return find_spec("openvino") is not None
 
 
 def _cpu_runs_int8() -> bool:
+    """Without VNNI, int8's sums overflow."""
     return _cpu_has("avx512_vnni", "avx_vnni") and has_openvino()
 
 

@@ -48,7 +48,7 @@ def user_factory(architecture: str) -> UserCode | None:
     return UserCode.parse(architecture, modules=True)
 
 
-def check_stored(architecture: str, args: Mapping[str, Any], trust_code: bool) -> None:
+def check_safe_to_build(architecture: str, args: Mapping[str, Any], trust_code: bool) -> None:
     """Refuse a model described in a file if building it would run untrusted code or load files."""
     require_trust(user_factory(architecture), trust_code)
     if loading := [name for name in args if LOADING_ARGUMENTS.search(name)]:

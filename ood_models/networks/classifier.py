@@ -15,7 +15,7 @@ from ood_models.networks.architectures import create, load_weights
 from ood_models.networks.checkpoints import read_weights
 from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.networks.resolve import describe
+from ood_models.networks.resolve import untrained_network
 from ood_models.networks.weights import file_checksum
 from ood_models.settings.specs import absolute
 from ood_models.storage.artifact import Artifact, make_key
@@ -31,7 +31,7 @@ def import_classifier(
     if ":" in arch:
         network = Network(arch, absolute(arch), "", "", preprocessing)
     else:
-        network = describe(arch, preprocessing.size)
+        network = untrained_network(arch, preprocessing.size)
     path, args = Path(checkpoint).expanduser(), network.model_args | {"num_classes": len(classes)}
     if "img_size" in args and preprocessing.width:
         args["img_size"] = list(preprocessing.shape)

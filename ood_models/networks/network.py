@@ -13,7 +13,7 @@ import torch
 
 from ood_models.errors import UserError
 from ood_models.features.embeddings import Head, HeadKind
-from ood_models.networks.architectures import check_stored, create, load_weights
+from ood_models.networks.architectures import check_safe_to_build, create, load_weights
 from ood_models.networks.checkpoints import Weights, read_weights
 from ood_models.networks.layouts import from_beit_pretraining
 from ood_models.networks.preprocessing import Preprocessing
@@ -39,7 +39,6 @@ class Network:
     head_kind: HeadKind = "linear"
     head_scale: float = 1.0
     head_layer: str | None = None  # in a user's classifier, the layer that we cut off
-    perturbation: tuple[float, float] | None = None  # ODIN's epsilon and temperature
     averaged: str = ""  # the entry of averaged weights that was taken from the user's checkpoint
 
     @property
@@ -47,11 +46,7 @@ class Network:
         """All that decides the features, and nothing about where the weights are kept."""
         own_code = code_version(self.architecture)
         known = own_code or self.architecture, self.model_args, self.fingerprint
-        return (
-            *known,
-            self.preprocessing.identity,
-            *filter(None, [self.perturbation, self.averaged]),
-        )
+        return *known, self.preprocessing.identity, *filter(None, [self.averaged])
 
     @property
     def notes(self) -> list[str]:
@@ -74,6 +69,7 @@ class Network:
         return model.eval()
 
     def head(self) -> Head | None:
+        """The classifier's last layer, if it has one."""
         if not self.classes or isinstance(self.weights, str):
             return None
         arrays = safetensors.numpy.load(self.weights.read(HEAD))
@@ -101,7 +97,7 @@ class Network:
             files[HEAD] = safetensors.numpy.save({"weight": head.weight, "bias": head.bias})
             saved = replace(self, head_kind=head.kind, head_scale=head.scale)
         about = asdict(saved) | {"fingerprint": make_key(*map(checksum, files.values()))}
-        del about["weights"], about["perturbation"]
+        del about["weights"]
         if seen:
             files[SEEN] = parquet_bytes(pa.table({"digest": sorted(seen)}))
         artifact.write({**files, ABOUT: json_bytes(about), **(more or {})})
@@ -118,7 +114,7 @@ class Network:
 
     @classmethod
     def load(cls, artifact: Artifact, trust_code: bool = False) -> Self:
-        """The fingerprint is worked out anew, so no folder can claim another's cached features."""
+        """A saved network. Its fingerprint is recomputed, so it cannot claim another's features."""
         files = artifact.checksums()
         own = make_key(*(files[name] for name in (WEIGHTS, HEAD) if name in files))
         about = artifact.read_json(ABOUT) | {"weights": "", "fingerprint": own}
@@ -127,7 +123,7 @@ class Network:
     @classmethod
     def of(cls, about: Mapping[str, Any], store: str, trust_code: bool = False) -> Self:
         """From its fields as stored JSON. Saved weights are looked for in `store`."""
-        check_stored(about["architecture"], about["model_args"], trust_code)
+        check_safe_to_build(about["architecture"], about["model_args"], trust_code)
         values, steps = (
             {
                 name: tuple(value) if isinstance(value, list) else value
@@ -135,6 +131,7 @@ class Network:
             }
             for each in (about, {"pixel_range": None} | about["preprocessing"])
         )
+        values.pop("perturbation", None)  # Earlier runs kept ODIN's step here as well.
         if not isinstance(about["weights"], str):
             was = Artifact(**about["weights"])
             values["weights"] = Artifact(store, was.key) if was.key else was
@@ -147,6 +144,7 @@ class Network:
         return read_weights(Path(str(self.weights)), wanted, averaged)
 
     def _build_released(self, file: str, args: dict[str, Any]) -> torch.nn.Module:
+        """Through timm's loader, which also resizes position embeddings."""
         path, averaged = Path(file), bool(self.averaged)
         if self.fingerprint not in ("", file_checksum(path), fingerprint(path, averaged)):
             raise UserError(f"{file} has changed since it was used. Run the command again.")

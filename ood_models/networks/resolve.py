@@ -11,7 +11,12 @@ import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
 
 from ood_models.errors import UntrustedCode, UserError, unknown_name
-from ood_models.networks.architectures import BUILTIN, builtin_architecture, check_stored, create
+from ood_models.networks.architectures import (
+    BUILTIN,
+    builtin_architecture,
+    check_safe_to_build,
+    create,
+)
 from ood_models.networks.layouts import transformers_architecture
 from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
@@ -108,7 +113,7 @@ def _hub_folder(backbone: str, progress: Progress) -> Path:
     return hub_file(repo, WEIGHTS, progress).parent
 
 
-def describe(arch: str, image_size: int | None = None, crop: bool = False) -> Network:
+def untrained_network(arch: str, image_size: int | None = None, crop: bool = False) -> Network:
     """A Network without weights, for one of our architectures or timm's."""
     if own := builtin_architecture(arch):
         architecture, args = own
@@ -190,7 +195,7 @@ def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
         ) from None
     if not timm.is_model(architecture):
         raise unknown_name(f"architecture in {file}:", architecture, timm.list_models())
-    check_stored(architecture, args := saved.get("model_args", {}), trust_code=False)
+    check_safe_to_build(architecture, args := saved.get("model_args", {}), trust_code=False)
     head = {"num_classes": saved.get("num_classes")} if "num_classes" in saved else {}
     config = _timm_cfg(architecture) | {"num_classes": 0} | saved.get("pretrained_cfg", {}) | head
     return architecture, config, args

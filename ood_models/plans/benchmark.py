@@ -2,126 +2,78 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ood_models.data.datasets import TEST, TRAIN, Source, open_dataset, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.catalog import SUITES
 from ood_models.data.sources.known_datasets import known_dataset
-from ood_models.data.sources.verdicts import part_normal
+from ood_models.data.sources.verdicts import split_ood_and_normal
 from ood_models.data.split import hold_out, make_split
-from ood_models.detectors import check_needs, make_detector
+from ood_models.detectors import make_detector
 from ood_models.errors import UserError, list_names
-from ood_models.inference.runtime import Hardware
+from ood_models.features.references import ID, ImageLists
 from ood_models.networks.network import Network
-from ood_models.plans.choices import (
-    calibration_images,
-    chosen_classes,
-    label_leak,
-    notes_on,
-    own_classifier,
-    scale_of,
-    starting_network,
-)
-from ood_models.plans.train import Stage, check_stages
-from ood_models.progress import Progress, silent
+from ood_models.plans import choices
+from ood_models.plans.base import Environment, Plan, image_facts
 from ood_models.settings import BenchmarkSettings
 from ood_models.settings.methods import METHODS, Arm, feature_detectors
-from ood_models.settings.recipes import STAGES, Recipe, recipe_name
+from ood_models.settings.recipes import STAGES, Recipe, make_recipe, recipe_name
 
 START = "start"
 MEANS = ("near", "far", "mean")
 
 
 @dataclass(frozen=True)
-class Parts:
-    """For one seed. There is no `held_out` if no network sees the data: each fitting splits it."""
+class Start:
+    """One seed's starting network and images."""
 
     network: Network
-    train: ImageSet
-    held_out: ImageSet | None
-    pretrain: tuple[ImageSet, ImageSet] | None  # the earlier stages' own two parts
+    images: ImageLists
+    pretrain: ImageLists | None = None  # the earlier stages' own
 
 
-@dataclass(frozen=True)
-class BenchmarkPlan:
-    name: str
-    known_as: str | None  # the papers' dataset that has these classes
-    test: ImageSet
-    ood: dict[str, ImageSet]
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkPlan(Plan[BenchmarkSettings]):
+    """Under each seed: the `stages` in turn, then every arm's recipes, then its detectors."""
+
+    part: ClassVar[str] = "Network"  # what can fail alone
     distance: dict[str, str | None]  # for each OOD set: near, far or not known
-    stages: tuple[Stage, ...]
+    stages: dict[str, Recipe]
     arms: tuple[Arm, ...]
-    recipes: dict[str, Recipe]
-    seeds: dict[int, Parts]
-    own_classifier: bool
-    notes: list[str]
+    recipes: dict[str, Recipe]  # those that the arms name
+    starts: dict[int, Start]
 
 
-def plan_benchmark(
-    settings: BenchmarkSettings,
-    find: Callable[[str], Source],
-    hardware: Hardware,
-    store: str,
-    progress: Progress = silent,
-) -> BenchmarkPlan:
-    source = find(settings.dataset)
+def plan_benchmark(settings: BenchmarkSettings, source: Source, here: Environment) -> BenchmarkPlan:
+    """Choose the networks, arms and OOD sets, and split the images under each seed."""
     data = open_dataset(source)
-    notes: list[str] = []
-    if strangers := set(chosen_classes((), data.test)) - set(chosen_classes((), data.train)):
+    trained, tested = (choices.chosen_classes((), each) for each in (data.train, data.test))
+    if strangers := set(tested) - set(trained):
         raise UserError(
             f"These test classes have no training images: {list_names(sorted(strangers))}. "
             "Classes match by name. Rename them, or move them out and pass them as --ood."
         )
-    own = bool(settings.arch and settings.checkpoint)
-    situation = settings.situation(scale_of(data.train))
+    own, situation = settings.own_classifier, settings.situation(choices.scale_of(data.train))
     train = data.train.first_per_class(settings.train_per_class)
-    if own:
-        starts = [own_classifier(settings, str(settings.arch), train, train.classes, store)]
-        starts *= len(settings.seed)
-    else:
-        if settings.calibration or settings.mean or settings.std or settings.class_order:
-            raise UserError(
-                "--calibration, --mean, --std and --class-order describe your own classifier. "
-                "Name it with both --checkpoint and --arch."
-            )
-        arch = settings.architecture(situation.scale)
-        starts = [
-            starting_network(settings, arch, train, seed, store, progress) for seed in settings.seed
-        ]
-    has_head = set(data.train.classes) <= set(starts[0].classes)
-    if not has_head:
-        starts = [replace(network, classes=()) for network in starts]
-    classes = starts[0].classes or data.train.classes
+    networks = _networks(settings, settings.architecture(situation.scale), train, here)
+    has_head, classes = bool(networks[0].classes), networks[0].classes or data.train.classes
     train = train.relabelled(classes)
     test = data.test.first_per_class(settings.test_per_class).relabelled(classes)
 
-    stages = tuple(
-        Stage(recipe_name(spec), settings.recipe_for(spec, situation, flags=False))
-        for spec in _stages(settings, own)
-    )
-    arms = _arms(settings, stages, own, has_head and not stages, len(chosen_classes((), train)))
+    stages = {recipe_name(spec): make_recipe(spec, situation) for spec in _stages(settings, own)}
+    arms = _arms(settings, list(stages), has_head and not stages, len(trained))
     recipes = {spec: settings.recipe_for(spec, situation) for arm in arms for spec in arm.recipes}
-    workers = hardware.workers(settings.workers) if stages or recipes else 1
+    workers = here.hardware.workers(settings.workers) if stages or recipes else 1
 
     known_as = known_dataset(data.train.classes)
-    wanted, ood = _ood_sets(settings, source.name, known_as, find), {}
-    for name, (each, _) in wanted.items():
-        listed = open_images(each, TEST).first_per_class(settings.test_per_class)
-        ood[name], normal = part_normal(listed, classes, each.path.is_relative_to(source.path))
-        if len(normal):
-            shared = list_names(chosen_classes((), normal))
-            if not len(ood[name]):
-                raise UserError(f"The OOD set {name} holds only ID classes: {shared}.")
-            notes.append(f"{len(normal):,} images of {name} are left out as ID classes: {shared}.")
-    notes += label_leak(starts[0], {source.name: test} | ood)
-    calibration = None
-    if own:
-        test, calibration = _unseen(settings, find, train, test, notes)
-    pool = None
+    wanted = _ood_sets(settings, source.name, known_as, here.find)
+    ood = {name: _ood_images(settings, each, source, classes) for name, (each, _) in wanted.items()}
+    test, calibration = _unseen(settings, here.find, train, test) if own else (test, None)
+    notes, pool = choices.label_leak(networks[0], {source.name: test} | ood), None
     if stages:
-        labelled = stages[-1].recipe.supervised
-        named = settings.pretrain_data
-        pool = open_images(find(named), TRAIN, labelled) if named else train
+        labelled, named = [*stages.values()][-1].objective.supervised, settings.pretrain_data
+        pool = open_images(here.find(named), TRAIN, labelled) if named else train
         pool = pool.first_per_class(settings.train_per_class)
         taught = set(pool.classes) - set(classes) if labelled else set()
         if leaked := [name for name, images in ood.items() if taught & set(images.classes)]:
@@ -129,31 +81,66 @@ def plan_benchmark(
                 f"Label leak: the intermediate stage learns classes of {list_names(leaked)}."
             )
 
-    seeds = {}
-    for seed, network in zip(settings.seed, starts, strict=True):
-        parts = Parts(network, train, calibration, None)
+    starts = {}
+    for seed, network in zip(settings.seed, networks, strict=True):
+        kept, held_out, pretrain = train, calibration, None
         if not own and (recipes or stages or has_head or network.seen() & set(train.digests)):
             kept, held_out = hold_out(train, seed, settings.tpr, network.seen())
-            parts = replace(parts, train=kept, held_out=held_out)
-            check_stages([Stage(*item) for item in recipes.items()], network, kept, workers)
+            choices.check_recipes(recipes.values(), network, kept, workers)
             if pool is not None:
                 # No stage may see an image that calibrates or tests the network.
                 barred = {name for each in (held_out, test, *ood.values()) for name in each.digests}
                 usable, checked = hold_out(pool, seed, settings.tpr, network.seen())
-                usable = usable.without(barred)
-                parts = replace(parts, pretrain=(usable, checked))
-                check_stages(stages, network, usable, workers)
+                choices.check_recipes(
+                    stages.values(), network, usable := usable.without(barred), workers
+                )
+                pretrain = here.lists(usable, checked)
         elif not own:
             make_split(train.digests, train.labels, seed, settings.tpr)
-        seeds[seed] = parts
-    distance = {name: kind for name, (_, kind) in wanted.items()}
-    notes += notes_on(starts[0], train, test, calibration, pool, *ood.values())
+        starts[seed] = Start(network, here.lists(kept, held_out, **{ID: test}, **ood), pretrain)
+
+    first = starts[settings.seed[0]]
+    facts = image_facts(train=(kept := ImageSet.load(first.images.train)), test=test) | {
+        "known_as": known_as,
+        "ood_images": [f"{name}: {len(images)}" for name, images in ood.items()],
+        "ood_fingerprints": [images.fingerprint for images in ood.values()],
+    }
+    notes += choices.notes_on(networks[0], test, train, calibration, pool, *ood.values())
     return BenchmarkPlan(
-        source.name, known_as, test, ood, distance, stages, arms, recipes, seeds, own, notes
+        settings=settings,
+        dataset=source.name,
+        hardware=here.hardware,
+        network=first.network,
+        images=first.images,
+        workers=workers,
+        facts=facts,
+        notes=notes + choices.overlap(kept, test),
+        distance={name: kind for name, (_, kind) in wanted.items()},
+        stages=stages,
+        arms=arms,
+        recipes=recipes,
+        starts=starts,
     )
 
 
+def _networks(
+    settings: BenchmarkSettings, arch: str | None, train: ImageSet, here: Environment
+) -> list[Network]:
+    """Each seed's starting network. It keeps a head only if that has the data's classes."""
+    if arch and settings.own_classifier:
+        own = choices.own_classifier(settings, arch, train, train.classes, here.store)
+        return [own] * len(settings.seed)
+    if settings.calibration or settings.mean or settings.std or settings.class_order:
+        raise UserError(
+            "--calibration, --mean, --std and --class-order describe your own classifier. "
+            "Name it with both --checkpoint and --arch."
+        )
+    found = (choices.starting_network(settings, arch, train, seed, here) for seed in settings.seed)
+    return [n if set(train.classes) <= set(n.classes) else replace(n, classes=()) for n in found]
+
+
 def _stages(settings: BenchmarkSettings, own: bool) -> list[str]:
+    """The specs of --stages in the order in which they run, with any tokenizer that is needed."""
     specs = {recipe_name(spec): spec for spec in settings.stages}
     if len(specs) < len(settings.stages) or not set(specs) <= set(STAGES):
         raise UserError(
@@ -171,39 +158,43 @@ def _stages(settings: BenchmarkSettings, own: bool) -> list[str]:
 
 
 def _arms(
-    settings: BenchmarkSettings, stages: tuple[Stage, ...], own: bool, head: bool, classes: int
+    settings: BenchmarkSettings, stages: list[str], head: bool, classes: int
 ) -> tuple[Arm, ...]:
-    distances = feature_detectors(classes)
+    """The methods' arms or one that trains nothing, then any for --each-stage."""
+    distances, own = feature_detectors(classes), settings.own_classifier
     arms = [arm for name in settings.method for arm in METHODS[name].arms]
     if own or not settings.finetune:
         if len(arms) > 1 or len(arms[0].recipes) > 1:
             raise UserError(f"--method {list_names(settings.method)} trains networks of its own.")
         usual = METHODS["dml"].arms[0].detectors if own else arms[0].detectors
-        name = "checkpoint" if own else stages[-1].name if stages else "frozen"
-        arms = [Arm(name, (), usual)]
-    chosen = []
-    for arm in arms:
-        specs = settings.detector or arm.detectors or distances
-        if len(settings.method) > 1:  # Each detector goes to the methods that can feed it.
-            pair = len(arm.recipes) > 1
-            specs = tuple(s for s in specs if pair or "second" not in make_detector(s).needs)
-        for spec in specs:
-            check_needs(spec, head or bool(arm.recipes), len(arm.recipes) > 1)
-        chosen += [replace(arm, detectors=specs)] if specs else []
-    if not chosen:
-        check_needs(settings.detector[0], True)
+        arms = [Arm("checkpoint" if own else stages[-1] if stages else "frozen", (), usual)]
+    arms = choices.with_detectors(arms, settings, distances, head)
     if settings.each_stage and not own:
         plain = [spec for spec in settings.detector if not make_detector(spec).needs]
-        steps = [START, *(stage.name for stage in stages if stage.name != "tokenizer")]
+        steps = [START, *(name for name in stages if name != "tokenizer")]
         for step in reversed(steps if settings.finetune else steps[:-1]):
             name = step if step != START else "random weights" if settings.arch else "frozen"
-            chosen.append(Arm(name, (), tuple(plain) or distances, after=step))
-    return tuple(chosen)
+            arms.append(Arm(name, (), tuple(plain) or distances, after=step))
+    return tuple(arms)
+
+
+def _ood_images(
+    settings: BenchmarkSettings, source: Source, data: Source, classes: tuple[str, ...]
+) -> ImageSet:
+    """An OOD set's test images, without any in the ID `classes`."""
+    listed = open_images(source, TEST).first_per_class(settings.test_per_class)
+    ood, normal = split_ood_and_normal(listed, classes, source.path.is_relative_to(data.path))
+    shared = list_names(choices.chosen_classes((), normal))
+    if not len(ood):
+        raise UserError(f"The OOD set {source.name} holds only ID classes: {shared}.")
+    note = f"{len(normal):,} images of {source.name} are left out as ID classes: {shared}."
+    return ood.with_notes(note) if len(normal) else ood
 
 
 def _ood_sets(
     settings: BenchmarkSettings, name: str, known_as: str | None, find: Callable[[str], Source]
 ) -> dict[str, tuple[Source, str | None]]:
+    """Each OOD set's files and whether it is near or far, from --ood or else the usual suite."""
     suite = {each: kind for kind, names in SUITES.get(known_as or "", {}).items() for each in names}
     if not (settings.ood or suite):
         raise UserError(f"{name} has no usual OOD sets. Name some with --ood.")
@@ -219,21 +210,17 @@ def _ood_sets(
 
 
 def _unseen(
-    settings: BenchmarkSettings,
-    find: Callable[[str], Source],
-    train: ImageSet,
-    test: ImageSet,
-    notes: list[str],
+    settings: BenchmarkSettings, find: Callable[[str], Source], train: ImageSet, test: ImageSet
 ) -> tuple[ImageSet, ImageSet]:
     """Test and calibration images for a classifier that may have seen every training image."""
     if not settings.calibration:
         test, calibration = hold_out(test, settings.seed[0], settings.tpr, set(train.digests))
-        notes.append(
+        test = test.with_notes(
             f"{len(calibration):,} ID test images calibrate the threshold and are not scored. "
             "Pass --calibration DATA to score them all."
         )
         return test, calibration
-    calibration = calibration_images(
+    calibration = choices.calibration_images(
         open_images(find(settings.calibration), TEST), train, settings.tpr
     )
     if set(calibration.digests) & set(test.digests):

@@ -1,30 +1,33 @@
 """The choices that every flow makes from its settings: classes and networks."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ood_models.data.decoding.pixel_range import learn_range
+from ood_models.data.decoding.pixel_range import estimate_pixel_range
 from ood_models.data.imageset import ImageSet
 from ood_models.data.lookalikes import lookalikes
 from ood_models.data.sources.known_datasets import from_imagenet
+from ood_models.detectors import check_needs, make_detector
 from ood_models.errors import UserError, list_names, unknown_name
 from ood_models.evaluation.calibration import Calibration, images_needed
 from ood_models.networks.classifier import import_classifier
 from ood_models.networks.network import Network
 from ood_models.networks.preprocessing import CIFAR_SIZED, Preprocessing
-from ood_models.networks.resolve import describe, random_network, resolve_network
-from ood_models.progress import Progress
-from ood_models.settings import ClassifierSettings, Settings, flag
-from ood_models.settings.recipes import Scale
+from ood_models.networks.resolve import random_network, resolve_network, untrained_network
+from ood_models.plans.base import Environment
+from ood_models.settings import ClassifierSettings, MethodSettings, Settings, flag
+from ood_models.settings.methods import Arm
+from ood_models.settings.recipes import Recipe, Scale
+from ood_models.training.job import check_job
 
 IMAGENET_LIKE_IMAGES, IMAGENET_LIKE_CLASSES = 200_000, 500
 
 
 def chosen_classes(names: Sequence[str], images: ImageSet) -> tuple[str, ...]:
-    """Without names, every class that has images. `a,b` means two unless it is a name."""
+    """The named classes, or all that have images. `a,b` means two, unless it is a name."""
     known = images.classes
     if not names:
         return tuple(name for name, count in images.counts().items() if count)
@@ -37,19 +40,19 @@ def chosen_classes(names: Sequence[str], images: ImageSet) -> tuple[str, ...]:
 
 
 def calibration_images(images: ImageSet, train: ImageSet, tpr: float) -> ImageSet:
-    """The user's own held-out images. Labels count only if they are the training data's."""
+    """Check --calibration against `train`, and keep one image of each group of near-copies."""
     if seen := len(images) - len(images.without(set(train.digests))):
         raise UserError(
             f"{seen:,} images in --calibration are also training images. A threshold set on "
             "images that a classifier has seen flags too many fresh ones. Remove them."
         )
     known, own = np.split(lookalikes(train, images), [len(train)])
-    images, fresh = images.grouped(own.astype(str).tolist()), ~np.isin(own, known)
+    images, fresh = images.with_groups(own.astype(str).tolist()), ~np.isin(own, known)
     if not fresh.all():
         copies = f"{np.sum(~fresh):,} images in --calibration are near-copies of training images"
         if fresh.sum() < images_needed(tpr):
             raise UserError(f"{copies}, which leaves too few. Name images that are new.")
-        images = images.take(fresh).noted(f"{copies}, and are left out.")
+        images = images.take(fresh).with_notes(f"{copies}, and are left out.")
     images = images.take(np.sort(np.unique(images.groups, return_index=True)[1]))
     Calibration(np.zeros(len(images))).threshold(tpr)
     if set(images.classes) <= set(train.classes):
@@ -70,6 +73,42 @@ def label_leak(network: Network, sets: Mapping[str, ImageSet]) -> list[str]:
     return [note] if names else []
 
 
+def overlap(train: ImageSet, test: ImageSet) -> list[str]:
+    """A note if any test image is also a training image."""
+    seen = len(set(test.digests) & set(train.digests))
+    note = f"{seen:,} test images are also training images, which flatters the result."
+    return [note] if seen else []
+
+
+def with_detectors(
+    arms: Sequence[Arm], settings: MethodSettings, usual: tuple[str, ...], head: bool
+) -> list[Arm]:
+    """Give each arm the user's detectors, else its own, else the `usual` ones, and check them.
+
+    `head` says whether the network that an arm does not train is already a classifier.
+    """
+    chosen = []
+    for arm in arms:
+        specs, pair = settings.detector or arm.detectors or usual, len(arm.recipes) > 1
+        if len(settings.method) > 1:  # Each detector goes to the methods that can feed it.
+            specs = tuple(s for s in specs if pair or "second" not in make_detector(s).needs)
+        for spec in specs:
+            check_needs(spec, head or bool(arm.recipes), pair)
+        chosen += [replace(arm, detectors=specs)] if specs else []
+    if not chosen:
+        check_needs(settings.detector[0], True)
+    return chosen
+
+
+def check_recipes(
+    recipes: Collection[Recipe], network: Network, images: ImageSet, workers: int
+) -> None:
+    """Refuse a recipe that cannot train this network on these images."""
+    for recipe in recipes:
+        check_job(recipe, images, workers)
+        recipe.objective.check(network)
+
+
 def notes_on(network: Network, *sets: ImageSet | None) -> list[str]:
     """How the weights and the images were read, and what was left out."""
     listed = (note for images in sets if images is not None for note in images.notes)
@@ -78,7 +117,7 @@ def notes_on(network: Network, *sets: ImageSet | None) -> list[str]:
 
 def scale_of(images: ImageSet) -> Scale:
     """Which of the papers' datasets a whole training set resembles, for choosing a schedule."""
-    if images.natural_side(CIFAR_SIZED + 1) <= CIFAR_SIZED:
+    if images.longest_side(CIFAR_SIZED + 1) <= CIFAR_SIZED:
         return "cifar"
     many = len(images) >= IMAGENET_LIKE_IMAGES or len(images.classes) >= IMAGENET_LIKE_CLASSES
     return "imagenet" if many else "photographs"
@@ -89,17 +128,18 @@ def starting_network(
     arch: str | None,
     train: ImageSet,
     seed: int,
-    store: str,
-    progress: Progress,
+    here: Environment,
 ) -> Network:
     """The backbone with its released weights, or `arch` with random ones, set up for `train`."""
     if arch and settings.checkpoint:
         raise UserError("To start training from a checkpoint, name its model with --backbone.")
     if arch:
-        network = random_network(describe(arch, settings.side, settings.crop), seed, store)
+        network = random_network(
+            untrained_network(arch, settings.side, settings.crop), seed, here.store
+        )
     else:
         network = resolve_network(
-            settings.backbone, settings.checkpoint, settings.side, settings.crop, progress
+            settings.backbone, settings.checkpoint, settings.side, settings.crop, here.progress
         )
     return replace(network, preprocessing=_as_asked(network.preprocessing, settings, train))
 
@@ -116,7 +156,7 @@ def _as_asked(steps: Preprocessing, settings: Settings, train: ImageSet) -> Prep
 
 def with_pixel_range(steps: Preprocessing, train: ImageSet) -> Preprocessing:
     """With the range that `train`'s pixels span, unless the network already has one."""
-    return steps if steps.has_own_range else replace(steps, pixel_range=learn_range(train))
+    return steps if steps.has_own_range else replace(steps, pixel_range=estimate_pixel_range(train))
 
 
 def own_classifier(

@@ -1,75 +1,100 @@
-"""The one-class sweep."""
+"""The one-class sweep: each class in turn is normal, and the others are OOD."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from ood_models.data.datasets import Dataset, Source, open_dataset
+from ood_models.data.datasets import Source, open_dataset
 from ood_models.data.imageset import ImageSet
 from ood_models.data.split import fewest_images, hold_out
-from ood_models.detectors import check_needs
+from ood_models.detectors import make_detector
 from ood_models.errors import UserError, list_names
-from ood_models.inference.runtime import Hardware
+from ood_models.features.references import ID
 from ood_models.networks.network import Network
-from ood_models.plans.choices import chosen_classes, label_leak, notes_on, starting_network
-from ood_models.progress import Progress, silent
+from ood_models.plans import choices
+from ood_models.plans.base import Environment, Plan, image_facts
 from ood_models.settings import SweepSettings
-from ood_models.settings.recipes import Recipe, Situation
-from ood_models.training.job import check_job
+from ood_models.settings.methods import METHODS, ONE_CLASS_DETECTOR, Arm
+from ood_models.settings.recipes import Recipe
 
 
-@dataclass(frozen=True)
-class SweepPlan:
-    data: Dataset  # cut down to the swept classes and the size limits
+@dataclass(frozen=True, kw_only=True)
+class SweepPlan(Plan[SweepSettings]):
+    """Each of the `classes` goes through every arm, under every seed."""
+
+    part: ClassVar[str] = "Class"  # what can fail alone
     classes: tuple[str, ...]
-    network: Network
-    recipe: Recipe | None  # for fine-tuning on each class
-    holds_out: bool  # Whether a network trains, or has trained, on these images.
-    label_leak: bool
-    notes: list[str]
+    arms: tuple[Arm, ...]
+    recipes: dict[str, Recipe]  # those that the arms name
+    starts: dict[int, Network]  # for each seed
+    holds_out: bool  # whether a network trains, or has trained, on these images
 
 
-def plan_sweep(
-    settings: SweepSettings, source: Source, hardware: Hardware, progress: Progress = silent
-) -> SweepPlan:
-    fewest_to_fit = max(check_needs(spec).fewest_images for spec in settings.detector)
+def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> SweepPlan:
+    """Choose the classes, arms and network, and check that every class is large enough."""
     data = open_dataset(source, settings.superclasses)
-    classes = chosen_classes(settings.classes, data.train)
-    data = replace(
-        data,
-        train=data.train.only(classes).first_per_class(settings.train_per_class),
-        test=data.test.first_per_class(settings.test_per_class),
-    )
-    recipe, workers = None, 1
     papers_imagenet30 = settings.preset == "paper" and data.is_imagenet30
-    if settings.finetune or papers_imagenet30:
-        recipe = settings.recipe_for("finetune", Situation(settings.preset, one_class=True))
-        workers = hardware.workers(settings.workers or 1)
-        check_job(recipe, len(data.train), len(data.train.classes), workers)
-    _check_sizes(data.train, data.test, classes, settings.tpr, fewest_to_fit)
-    if papers_imagenet30 and not settings.checkpoint:
+    finetune = settings.finetune or papers_imagenet30
+    arms = [
+        arm if finetune or name != "mood" else Arm("frozen", ())
+        for name in settings.method
+        for arm in METHODS[name].arms
+    ]
+    arms = choices.with_detectors(arms, settings, (ONE_CLASS_DETECTOR,), head=False)
+    detectors = list(dict.fromkeys(spec for arm in arms for spec in arm.detectors))
+    classes = choices.chosen_classes(settings.classes, data.train)
+    train = data.train.only(classes).first_per_class(settings.train_per_class)
+    test = data.test.first_per_class(settings.test_per_class)
+    fewest_to_fit = max(make_detector(spec).fewest_images for spec in detectors)
+    _check_sizes(train, test, classes, settings.tpr, fewest_to_fit)
+    if papers_imagenet30 and not (settings.checkpoint or settings.arch):
         raise UserError(
             "On ImageNet-30 the paper fine-tunes pre-training-only weights, since these classes' "
             "labels are in timm's. Pass --checkpoint "
             "beit_large_patch16_224_pt22k.pth, from BEiT's release."
         )
-    network = replace(starting_network(settings, None, data.train, 0, "", progress), classes=())
-    seen = network.seen()
-    holds_out = bool(recipe or (seen and seen & set(data.train.digests)))
+
+    scale = choices.scale_of(data.train) if settings.arch else "cifar"
+    situation, arch = settings.situation(scale, one_class=True), settings.architecture(scale)
+    recipes = {spec: settings.recipe_for(spec, situation) for arm in arms for spec in arm.recipes}
+    workers = here.hardware.workers(settings.workers or 1) if recipes else 1
+    starts = {
+        seed: replace(choices.starting_network(settings, arch, train, seed, here), classes=())
+        for seed in settings.seed
+    }
+    network, images = starts[settings.seed[0]], here.lists(train, **{ID: test})
+    holds_out = bool(recipes or network.seen() & set(train.digests))
     for name in classes if holds_out else ():
         try:
-            kept, _ = hold_out(data.train.only([name]), settings.seed[0], settings.tpr, seen)
+            kept, _ = hold_out(train.only([name]), settings.seed[0], settings.tpr, network.seen())
         except UserError as error:
             raise UserError(f"Class {name}: {error}") from error
-        if recipe:
-            check_job(recipe, len(kept), len(kept.classes), workers)
-    leak = label_leak(network, {data.name: data.test})
-    notes = leak + notes_on(network, data.train, data.test)
-    return SweepPlan(data, classes, network, recipe, holds_out, bool(leak), notes)
+        choices.check_recipes(recipes.values(), network, kept, workers)
+
+    leak = choices.label_leak(network, {data.name: test})
+    facts = {"detector": detectors, "superclasses": data.superclasses, "label_leak": bool(leak)}
+    facts |= next(iter(recipes.values())).values() if len(recipes) == 1 else {}
+    return SweepPlan(
+        settings=settings,
+        dataset=source.name,
+        hardware=here.hardware,
+        network=network,
+        images=images,
+        workers=workers,
+        facts=facts | image_facts(train=train, test=test),
+        notes=leak + choices.overlap(train, test) + choices.notes_on(network, train, test),
+        classes=classes,
+        arms=tuple(arms),
+        recipes=recipes,
+        starts=starts,
+        holds_out=holds_out,
+    )
 
 
 def _check_sizes(
     train: ImageSet, test: ImageSet, classes: Sequence[str], tpr: float, fewest_to_fit: int
 ) -> None:
+    """Refuse a class that is too small to fit and calibrate on, or that cannot be tested."""
     needed, tested = fewest_images(tpr, fewest_to_fit), test.counts()
     # Reading a class's first images usually settles it; only a doubtful class is read whole.
     first = train.first_per_class(needed).distinct_counts()

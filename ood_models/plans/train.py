@@ -1,69 +1,57 @@
 """One training stage."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ood_models.data.datasets import TRAIN, Source, open_images
-from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out
 from ood_models.errors import UserError
-from ood_models.inference.runtime import Hardware
-from ood_models.networks.network import Network
-from ood_models.plans.choices import chosen_classes, notes_on, scale_of, starting_network
-from ood_models.progress import Progress, silent
+from ood_models.plans import choices
+from ood_models.plans.base import Environment, Plan, image_facts
 from ood_models.settings import TrainSettings
-from ood_models.settings.recipes import Recipe, Situation, recipe_name
+from ood_models.settings.recipes import Recipe, Situation, make_recipe, recipe_name
 from ood_models.storage.artifact import Artifact
-from ood_models.training.job import check_job, read_tokenizer
-from ood_models.training.objectives.masked_tokens import patch_size
+from ood_models.training.objectives.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    recipe: Recipe
+@dataclass(frozen=True, kw_only=True)
+class TrainPlan(Plan[TrainSettings]):
+    """`stages` has the recipe that was asked for, after a tokenizer's if it needs a new one."""
 
-
-@dataclass(frozen=True)
-class TrainPlan:
-    stages: tuple[Stage, ...]  # the one asked for, after a tokenizer if it needs one
-    network: Network
-    train: ImageSet
-    held_out: ImageSet
+    stages: dict[str, Recipe]
     tokenizer: Artifact | None
-    notes: list[str]
 
 
-def check_stages(stages: Sequence[Stage], network: Network, images: ImageSet, workers: int) -> None:
-    for stage in stages:
-        check_job(stage.recipe, len(images), len(images.classes), workers)
-    if not all(stage.recipe.supervised for stage in stages):
-        patch_size(network.build())
-
-
-def plan_train(
-    settings: TrainSettings,
-    source: Source,
-    hardware: Hardware,
-    store: str,
-    progress: Progress = silent,
-) -> TrainPlan:
-    workers = hardware.workers(settings.workers)
-    recipe = settings.recipe_for(settings.recipe, Situation())
-    images = open_images(source, TRAIN, labelled=recipe.supervised)
-    classes = chosen_classes(settings.classes, images)
-    situation = settings.situation(scale_of(images), one_class=len(classes) == 1)
-    stages = [Stage(recipe_name(settings.recipe), settings.recipe_for(settings.recipe, situation))]
+def plan_train(settings: TrainSettings, source: Source, here: Environment) -> TrainPlan:
+    """Choose the schedule and the starting network, and hold out a tenth of the images."""
+    workers, seed = here.hardware.workers(settings.workers), settings.seed[0]
+    objective = settings.recipe_for(settings.recipe, Situation()).objective
+    images = open_images(source, TRAIN, labelled=objective.supervised)
+    classes = choices.chosen_classes(settings.classes, images)
+    situation = settings.situation(choices.scale_of(images), one_class=len(classes) == 1)
+    recipe = settings.recipe_for(settings.recipe, situation)
+    stages = {recipe_name(settings.recipe): recipe}
     images = images.only(classes).first_per_class(settings.train_per_class)
     arch = settings.architecture(situation.scale)
-    network = starting_network(settings, arch, images, settings.seed[0], store, progress)
+    network = choices.starting_network(settings, arch, images, seed, here)
+
     tokenizer = Artifact.at(settings.tokenizer) if settings.tokenizer else None
-    if tokenizer and recipe.loss != "masked-tokens":
+    if tokenizer and not objective.needs_tokenizer:
         raise UserError("Only the pretrain recipe takes --tokenizer.")
     if tokenizer:
-        read_tokenizer(tokenizer, network.build())
-    elif recipe.loss == "masked-tokens":
-        stages.insert(0, Stage("tokenizer", settings.recipe_for("tokenizer", situation, False)))
-    train, held_out = hold_out(images, settings.seed[0], settings.tpr, network.seen())
-    check_stages(stages, network, train, workers)
-    return TrainPlan(tuple(stages), network, train, held_out, tokenizer, notes_on(network, images))
+        Tokenizer.load(tokenizer, network.build())
+    elif objective.needs_tokenizer:
+        stages = {"tokenizer": make_recipe("tokenizer", situation)} | stages
+    train, held_out = hold_out(images, seed, settings.tpr, network.seen())
+    choices.check_recipes(stages.values(), network, train, workers)
+    return TrainPlan(
+        settings=settings,
+        dataset=source.name,
+        hardware=here.hardware,
+        network=network,
+        images=here.lists(train, held_out),
+        workers=workers,
+        facts=image_facts(train=train, held_out=held_out) | recipe.values(),
+        notes=choices.notes_on(network, images),
+        stages=stages,
+        tokenizer=tokenizer,
+    )

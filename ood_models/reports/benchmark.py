@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ood_models.evaluation.fitting import ID
-from ood_models.evaluation.measured import Measurement, over_seeds
+from ood_models.evaluation.measured import Measurement, mean_over_seeds
+from ood_models.features.references import ID
 from ood_models.plans.benchmark import MEANS
 from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
@@ -20,9 +20,9 @@ from ood_models.reports.tables import (
     LEGEND,
     Table,
     csv_bytes,
-    exports,
     metric_table,
     percent,
+    table_files,
 )
 
 LISTED_UNDETECTED = 12
@@ -37,7 +37,7 @@ DIAGNOSTICS = {
 
 
 def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
-    """`about["distance"]` says of each OOD set whether it is near, far or neither."""
+    """What `--json` prints. `about["distance"]` says whether each OOD set is near or far."""
     distance = about["distance"]
     arms: dict[str, list[ArmScores]] = {}
     for result in results:
@@ -50,10 +50,10 @@ def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
             runs = [seed.by_detector[detector].measured() for seed in seeds]
             named = {"network": arm, "detector": detector}
             for ood in distance:
-                rows.append(named | {"ood": ood} | over_seeds([run[ood] for run in runs]))
+                rows.append(named | {"ood": ood} | mean_over_seeds([run[ood] for run in runs]))
             for kind, names in groups.items():
                 each_seed = [Measurement.mean([run[name] for name in names]) for run in runs]
-                means.append(named | {"ood": kind} | over_seeds(each_seed))
+                means.append(named | {"ood": kind} | mean_over_seeds(each_seed))
     networks = {arm: _network(seeds) for arm, seeds in arms.items()}
     first = next(row for row in means if row["ood"] == "mean")
     return {
@@ -69,7 +69,7 @@ def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
 
 
 def _network(seeds: Sequence[ArmScores]) -> dict[str, Any]:
-    """Means over the seeds. The reliability curve is the first seed's."""
+    """An arm's accuracy and diagnostics, as means over the seeds; the first's reliability curve."""
     found = [seed.classes.read_json("about.json") for seed in seeds]
     about = found[0] | {"accuracy": float(np.mean([each["accuracy"] for each in found]))}
     if len(found) > 1:
@@ -81,6 +81,7 @@ def _network(seeds: Sequence[ArmScores]) -> dict[str, Any]:
 
 
 def _predicted(result: ArmScores, detector: str) -> pa.Table:
+    """The detector's scores, with each image's predicted class."""
     predictions = result.classes.read_table("predicted.parquet")["predicted"]
     return result.by_detector[detector].table().append_column("predicted", predictions)
 
@@ -100,9 +101,9 @@ def _undetected(result: ArmScores) -> list[dict[str, Any]]:
     ]
 
 
-def metrics(summary: Summary, arm: str) -> dict[str, float]:
-    """For MLflow: the arm's first detector's means under plain keys, then each under its name."""
-    network = summary["networks"][arm]
+def metrics(summary: Summary) -> dict[str, float]:
+    """For MLflow: the first arm's first detector's means under plain keys, then each by name."""
+    arm, network = next(iter(summary["networks"].items()))
     found = {"id_accuracy": network["accuracy"]}
     rows = [row for row in summary["results"] + summary["means"] if row["network"] == arm]
     first = next(row for row in rows if row["ood"] == "mean")
@@ -116,6 +117,7 @@ def metrics(summary: Summary, arm: str) -> dict[str, float]:
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    """The result tables. `brief` is for the terminal."""
     main = [_by_detector(summary, "auroc"), _by_detector(summary, "fpr95"), _networks(summary)]
     if brief:
         return main
@@ -128,6 +130,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
 
 
 def _by_detector(summary: Summary, key: str) -> Table:
+    """One metric, with a row for each detector and a column for each OOD set."""
     sizes = Counter(summary["distance"].values())
     cells: dict[tuple[str, str], dict[str, str]] = {}
     for row in summary["results"] + summary["means"]:
@@ -168,6 +171,7 @@ def _undetected_table(summary: Summary) -> Table:
 
 
 def score_tables(results: Sequence[ArmScores]) -> Iterator[pa.Table]:
+    """The parts of `scores.parquet`."""
     for result in results:
         for detector, scored in result.by_detector.items():
             constants = {"network": result.name, "detector": detector, "seed": result.seed}
@@ -175,6 +179,7 @@ def score_tables(results: Sequence[ArmScores]) -> Iterator[pa.Table]:
 
 
 def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
+    """The report page, its tables and its figures, which show the first detector."""
     notes = {"notes": " ".join(summary["notes"])}
     rows = [row | notes for row in summary["results"] + summary["means"]]
     made = {
@@ -219,9 +224,9 @@ def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
         summary | {"protocol": protocol},
         listed,
         shown,
-        {f"The worst mistakes of {name}": closeup.worst(first)},
+        {f"The worst mistakes of {name}": closeup.worst_mistakes(first)},
     )
-    return made | drawn | exports(listed, summary) | {"report.html": page}
+    return made | drawn | table_files(listed, summary) | {"report.html": page}
 
 
 def _collapse_points(summary: Summary) -> dict[str, dict[str, float]]:

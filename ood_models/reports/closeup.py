@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ood_models.batching import evenly_spaced
-from ood_models.evaluation.fitting import ID
-from ood_models.features.embeddings import Extracted, l2_normalise
+from ood_models.features.cache import Extracted
+from ood_models.features.embeddings import l2_normalise
+from ood_models.features.references import ID
 from ood_models.reports import figures
-from ood_models.reports.page import Strip, pictures, thumbnails
+from ood_models.reports.page import ImageRow, pictures, thumbnails
 from ood_models.reports.records import Scored
 from ood_models.storage.artifact import Artifact, make_key
 
@@ -83,7 +84,7 @@ def draw(scored: Scored) -> dict[str, bytes]:
     }
 
 
-def worst(scored: Scored) -> list[Strip]:
+def worst_mistakes(scored: Scored) -> list[ImageRow]:
     """For each group, a strip of its wrongly judged images, the most confident mistakes first."""
     strips = []
     for position, (name, group) in enumerate(groups(scored).items()):
@@ -98,6 +99,6 @@ def worst(scored: Scored) -> list[Strip]:
         verdict = "let through" if is_ood else "flagged"
         title = f"{name}: {len(wrong):,} of {len(group.rows):,} {verdict}"
         strips.append(
-            Strip(title, pictures(images, rows, captions, scored.fitting.features.pixel_range))
+            ImageRow(title, pictures(images, rows, captions, scored.fitting.features.pixel_range))
         )
     return strips

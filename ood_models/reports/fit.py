@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ood_models.evaluation.calibration import Calibration, conformal_rank
-from ood_models.evaluation.fitting import FeatureSet, Fitting
+from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.metrics import auroc
-from ood_models.plans.fit import FitPlan
-from ood_models.reports.page import Strip, pictures, render_page
+from ood_models.features.references import FeatureSet
+from ood_models.reports.page import ImageRow, pictures, render_page
 from ood_models.reports.records import Summary
 from ood_models.reports.tables import Table, csv_bytes, percent
 
@@ -20,9 +20,9 @@ BY_CONSTRUCTION = (
 )
 
 
-def report(plan: FitPlan, about: Summary) -> tuple[Summary, dict[str, bytes]]:
+def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]:
     """The summary, and the files `report.html` and `training_scores.csv`."""
-    fitting, train = plan.fitting, plan.fitting.features.load().images
+    train, sets = fitting.features.load().images, fitting.sets
     detector, calibration = fitting.fitted(), Calibration.load(fitting.calibrate())
     normal, tpr = fitting.normal_set(), fitting.tpr
     split = normal.split(detector, fitting.seed)
@@ -44,11 +44,15 @@ def report(plan: FitPlan, about: Summary) -> tuple[Summary, dict[str, bytes]]:
         for row in order
     ]
     flagged = train.group(own["is_ood"])
-    if fitting.held_out:  # The network knows its training images, so they would flatter it.
-        flagged = fitting.held_out.load().images.group(decided(fitting.held_out)["is_ood"])
+    if sets.held_out:  # The network knows its training images, so they would flatter it.
+        flagged = sets.held_out.load().images.group(decided(sets.held_out)["is_ood"])
     fresh, ood = (
-        {name: decided(each) for name, each in sets.items() if len(each.load().images)}
-        for sets in (plan.normal, plan.ood)
+        {
+            n.removeprefix(kind): decided(s)
+            for n, s in sets.tests.items()
+            if n.startswith(kind) and len(s.load().images)
+        }
+        for kind in ("normal ", "ood ")
     )
     unseen = np.concatenate([each["score"] for each in fresh.values()] or [calibration.scores])
     classes = [
@@ -86,7 +90,7 @@ def report(plan: FitPlan, about: Summary) -> tuple[Summary, dict[str, bytes]]:
         "unusual": rows[: max(UNUSUAL, normal.strays.sum())],
     }
     top = order[:UNUSUAL]
-    shown = Strip("", pictures(train, top, train.ids[top], fitting.features.pixel_range))
+    shown = ImageRow("", pictures(train, top, train.ids[top], fitting.features.pixel_range))
     page = render_page(
         summary, tables(summary)[:-1], {}, {"The most unusual training images": [shown]}
     )
@@ -108,6 +112,7 @@ def _expected(
 
 
 def _notes(fitting: Fitting, classes: list[dict[str, Any]]) -> Iterator[str]:
+    """What was done about near-copies, strays and rare classes."""
     normal = fitting.normal_set()
     if copies := len(normal.groups) - len(set(normal.groups)):
         yield (
@@ -141,6 +146,8 @@ def metrics(summary: Summary) -> dict[str, float]:
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    """The result tables. `brief` is for the terminal."""
+
     def rows(key: str, *shares: str) -> list[list[str]]:
         return [
             [row["name"], f"{row['images']:,}", *(_percent(row, share) for share in shares)]

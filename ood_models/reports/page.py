@@ -20,7 +20,7 @@ THUMBNAIL_SIDE = 160
 
 
 @dataclass(frozen=True)
-class Strip:
+class ImageRow:
     """A titled row of (caption, base64 JPEG) pictures. With `leads`, the first is set apart."""
 
     title: str
@@ -47,7 +47,7 @@ def thumbnails(
 def pictures(
     images: ImageSet, rows: Iterable[int], captions: Iterable[str], pixel_range: PixelRange | None
 ) -> list[tuple[str, str]]:
-    """(caption, base64 JPEG thumbnail) for each of `rows`, as a `Strip` holds them."""
+    """(caption, base64 JPEG thumbnail) for each of `rows`, as a `ImageRow` holds them."""
     shown = []
     for caption, image in zip(captions, thumbnails(images, rows, pixel_range), strict=True):
         image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
@@ -59,7 +59,7 @@ def render_page(
     summary: Mapping[str, Any],
     tables: Sequence[Table],
     figures: Mapping[str, bytes],
-    galleries: Mapping[str, Sequence[Strip]] | None = None,
+    galleries: Mapping[str, Sequence[ImageRow]] | None = None,
 ) -> bytes:
     """The page as UTF-8 HTML. `figures` maps captions to PNGs, `galleries` headings to strips."""
     pages = Environment(loader=PackageLoader("ood_models.reports", "."), autoescape=True)

@@ -1,19 +1,21 @@
 """What a flow's subflows hand to its report: references to the scores that they wrote."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from ood_models.evaluation.fitting import FeatureSet, Fitting, read_measurements
+from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.measured import Measurement
+from ood_models.features.references import FeatureSet
 from ood_models.storage.artifact import Artifact
 
 Summary = dict[str, Any]
 
 
 def setup(summary: Summary) -> str:
+    """A sentence on the network and the image counts."""
     text = "{backbone} at {image_size} px; {train_images:,} training, {test_images:,} test images."
     return text.format_map(summary["provenance"])
 
@@ -23,16 +25,22 @@ class Scored:
     """One fitted detector, and the test sets that it has scored."""
 
     fitting: Fitting
-    tests: dict[str, FeatureSet]
+
+    @property
+    def tests(self) -> dict[str, FeatureSet]:
+        return self.fitting.sets.tests
 
     @property
     def artifact(self) -> Artifact:
-        return self.fitting.scores(self.tests)
+        return self.fitting.scores
 
     def measured(self) -> dict[str, Measurement]:
-        return read_measurements(self.artifact)
+        """The metrics against each OOD set or, in a sweep, of the normal class."""
+        found = self.artifact.read_json("metrics.json")["measured"]
+        return {name: Measurement(**each) for name, each in found.items()}
 
     def table(self) -> pa.Table:
+        """A row for each test image."""
         return self.artifact.read_table("scores.parquet")
 
     def with_errors(self, table: pa.Table, constants: Mapping[str, Any]) -> pa.Table:
@@ -52,24 +60,48 @@ class Scored:
 
 @dataclass(frozen=True)
 class ClassScores:
+    """The detectors' scores under one seed, for a sweep's normal class or a benchmark's arm."""
+
     name: str
     seed: int
     by_detector: dict[str, Scored]
     extracted: int
     failed: dict[str, str]  # why each other detector has no scores
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        seed: int,
+        outcomes: Mapping[str, Scored | Exception],
+        extracted: int,
+        *more: Any,
+    ) -> Self:
+        """From each detector's scores or error. If all failed, the first error is raised."""
+        scores = {spec: each for spec, each in outcomes.items() if isinstance(each, Scored)}
+        errors = {spec: each for spec, each in outcomes.items() if isinstance(each, Exception)}
+        if not scores:
+            raise next(iter(errors.values()))
+        return cls(name, seed, scores, extracted, {k: str(v) for k, v in errors.items()}, *more)
+
     @property
     def first(self) -> Scored:
         return next(iter(self.by_detector.values()))
 
-    @property
-    def sets(self) -> Iterator[FeatureSet]:
-        yield from (*self.first.fitting.sets, *self.first.tests.values())
-
 
 @dataclass(frozen=True)
 class ArmScores(ClassScores):
+    """A benchmark arm's scores, with what its network makes of the classes."""
+
     classes: Artifact  # predictions and diagnostics
+
+
+@dataclass(frozen=True)
+class Results:
+    """A sweep's or a benchmark's summary, with the scores behind it."""
+
+    summary: Summary
+    scores: list[Any]  # ClassScores or ArmScores
 
 
 R = TypeVar("R", bound=ClassScores)

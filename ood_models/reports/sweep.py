@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from ood_models.detectors import make_detector
-from ood_models.evaluation.measured import Measurement, over_seeds
+from ood_models.evaluation.measured import Measurement, mean_over_seeds
 from ood_models.reports import closeup, figures
 from ood_models.reports.page import render_page
 from ood_models.reports.published import beside_sweep
 from ood_models.reports.records import ClassScores, Summary, setup
-from ood_models.reports.tables import HEADINGS, Table, csv_bytes, exports, metric_table, percent
+from ood_models.reports.tables import HEADINGS, Table, csv_bytes, metric_table, percent, table_files
 
 BRIEF = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
 
 
 def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
+    """What `--json` prints: each detector's figures for each class, and their means."""
     detectors = []
     for detector in dict.fromkeys(name for result in results for name in result.by_detector):
         classes: dict[str, list[Measurement]] = {}
@@ -42,16 +43,18 @@ def _summarise_detector(detector: str, classes: Mapping[str, Sequence[Measuremen
     each_seed = [Measurement.mean(runs) for runs in zip(*classes.values(), strict=True)]
     return {
         "detector": detector,
-        "mean": over_seeds(each_seed),
+        "mean": mean_over_seeds(each_seed),
         "classes": [
-            {"name": name, **over_seeds(runs), "auroc_against": Measurement.mean(runs).against}
+            {"name": name, **mean_over_seeds(runs), "auroc_against": Measurement.mean(runs).against}
             for name, runs in classes.items()
         ],
     }
 
 
 def _pseudo_inverse_note(result: ClassScores) -> list[str]:
-    if all(getattr(make_detector(spec), "shrinkage", None) != 0 for spec in result.by_detector):
+    """A note if the paper's detector has fewer images than dimensions."""
+    specs = (scored.fitting.detector for scored in result.by_detector.values())
+    if all(getattr(make_detector(spec), "shrinkage", None) != 0 for spec in specs):
         return []
     count, width = result.first.fitting.normal_set().features.embeddings.shape
     note = (
@@ -61,7 +64,24 @@ def _pseudo_inverse_note(result: ClassScores) -> list[str]:
     return [note] if count <= width else []
 
 
+def metrics(summary: Summary) -> dict[str, float]:
+    """The sweep's means, for MLflow."""
+    return _keyed({each["detector"]: each["mean"] for each in summary["detectors"]})
+
+
+def class_metrics(result: ClassScores) -> dict[str, float]:
+    """One class's figures, under the same keys."""
+    return _keyed({d: s.measured()[result.name].figures() for d, s in result.by_detector.items()})
+
+
+def _keyed(figures: Mapping[str, dict[str, float]]) -> dict[str, float]:
+    """The first detector's figures under plain keys and, given several, each under its name."""
+    named = {f"{name}/{key}": value for name in figures for key, value in figures[name].items()}
+    return next(iter(figures.values())) | (named if len(figures) > 1 else {})
+
+
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
+    """A table for each detector. `brief` is for the terminal."""
     return [
         metric_table(
             result["detector"],
@@ -75,6 +95,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
 
 
 def score_tables(results: Sequence[ClassScores]) -> Iterator[pa.Table]:
+    """The parts of `scores.parquet`."""
     for result in results:
         for detector, scored in result.by_detector.items():
             constants = {"detector": detector, "seed": result.seed, "normal_class": result.name}
@@ -114,12 +135,14 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
         f"Scores with {hardest}, the hardest class, as normal": drawn["scores.png"],
         f"t-SNE of the features, with {hardest} as normal": drawn["features.png"],
     }
-    worst = {f"The worst mistakes with {hardest} as normal": closeup.worst(first_seed[hardest])}
+    worst_mistakes = {
+        f"The worst mistakes with {hardest} as normal": closeup.worst_mistakes(first_seed[hardest])
+    }
     return (
         drawn
-        | exports(listed, summary)
+        | table_files(listed, summary)
         | {
-            "report.html": render_page(summary, listed, captions, worst),
+            "report.html": render_page(summary, listed, captions, worst_mistakes),
             "results.csv": csv_bytes([["detector", "class", *keys, "notes"], *rows]),
             "auroc_matrix.csv": csv_bytes(
                 [

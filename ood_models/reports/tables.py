@@ -96,7 +96,7 @@ def latex(tables: Iterable[Table], notes: Sequence[str] = ()) -> str:
     return "\n".join(lines)
 
 
-def exports(tables: Sequence[Table], summary: Mapping[str, Any]) -> dict[str, bytes]:
+def table_files(tables: Sequence[Table], summary: Mapping[str, Any]) -> dict[str, bytes]:
     """The tables as Markdown and LaTeX files, by file name."""
     return {
         "tables.md": markdown(tables, summary["headline"], summary["notes"]).encode(),

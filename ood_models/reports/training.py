@@ -2,18 +2,21 @@
 
 from ood_models.reports.records import Summary
 from ood_models.reports.tables import Table
-from ood_models.training.job import HISTORY, Job
+from ood_models.storage.artifact import Artifact
+from ood_models.training.job import HISTORY
+from ood_models.training.objectives.tokenizer import ABOUT
 
 HELD_OUT = "held_out_"
 
 
-def summarise(name: str, dataset: str, job: Job) -> Summary:
-    history = job.result.read_json(HISTORY)
+def summarise(name: str, dataset: str, trained: Artifact) -> Summary:
+    """What `--json` prints: where the result is, and the last point of its curves."""
+    history = trained.read_json(HISTORY)
     last = history["points"][-1]
-    flag = "--tokenizer" if job.recipe.loss == "vae" else "--backbone"
+    flag = "--tokenizer" if ABOUT in trained.names() else "--backbone"
     return {
         "headline": f"Trained {name} on {dataset} to step {last['step']:,}. Use it with {flag}.",
-        "output": job.result.location(),
+        "output": trained.location(),
         "metrics": {key: value for key, value in last.items() if key not in ("step", "lr")},
         "unreadable": history["unreadable"],
     }

@@ -8,6 +8,7 @@ from ood_models.reports.tables import Table, percent
 
 
 def summarise(trials: list[dict[str, Any]], epochs: int) -> Summary:
+    """What `--json` prints. The best trial is among those that ran all `epochs`."""
     notes = [f"Trial {each['trial']} failed: {each['error']}" for each in trials if each["error"]]
     finished = [each for each in trials if each["epochs"] == epochs]
     if not finished:
@@ -26,7 +27,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
     rows = [
         [
             str(each["trial"]),
-            *(f"{value:g}" for value in each["settings"].values()),
+            *(f"{value:.3g}" for value in each["settings"].values()),
             str(each["epochs"]),
             "" if each["auroc"] is None else percent(each, "auroc"),
         ]

@@ -23,7 +23,7 @@ from ood_models.reports.tables import FORMULA_STARTS, escape_formula
 from ood_models.serving.saved_detector import Row, SavedDetector
 from ood_models.settings import ScoreSettings
 from ood_models.storage.artifact import Artifact, json_bytes, make_key
-from ood_models.storage.destination import staging, writing_to
+from ood_models.storage.destination import explain_write_errors, staging
 
 CHUNK, GALLERY_SIZE, MAX_UNREADABLE_NOTES = 256, 24, 20
 COLUMNS = {
@@ -76,7 +76,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
             for rows in batched_indices(len(images), CHUNK)
         ]
         todo = [chunk for chunk in chunks if not chunk.artifact.exists()]
-        with writing_to(out):
+        with explain_write_errors(out):
             _score_all(detector, todo, schema, progress)
             _write_out(map(Chunk.scored, chunks), schema, work / "whole", out)
 
@@ -84,7 +84,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
         summary |= {"threshold": threshold, "tpr": detector.tpr, "output": str(out)}
         summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
         if settings.gallery:
-            with writing_to(gallery.file, store):
+            with explain_write_errors(gallery.file, store):
                 unusual = _most_unusual(chunks)
                 summary["report"] = gallery.write(summary["headline"], unusual, store, progress)
     return summary

@@ -10,6 +10,7 @@ from ood_models.detectors import make_detector
 from ood_models.errors import UserError, list_names, unknown_name
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.fitting import Fitting
+from ood_models.features.readouts import make_readout
 from ood_models.networks.network import Network
 from ood_models.serving.saved_detector import SavedDetector
 from ood_models.settings.specs import UserCode, absolute, code_version, require_trust
@@ -29,7 +30,9 @@ def record(fitting: Fitting) -> dict[str, Any]:
         "tpr": fitting.tpr,
         "normal": fitting.normal,
         "networks": features.networks,
-        "precision": features.effective_precision,
+        "precision": features.runtime.effective_precision(
+            features.networks[0], make_readout(features.readout).gradients
+        ),
         "images": features.images.key,
         "state": fitting.artifact("detectors").key,
         "calibration": fitting.artifact("calibrations").key,

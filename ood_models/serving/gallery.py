@@ -13,7 +13,7 @@ from ood_models.errors import UserError
 from ood_models.features.extraction import extract, feature_cache, read_features
 from ood_models.inference.runtime import choose_runtime
 from ood_models.progress import Progress
-from ood_models.reports.page import GENERATOR, Strip, pictures, render_page
+from ood_models.reports.page import GENERATOR, ImageRow, pictures, render_page
 from ood_models.serving.saved_detector import SavedDetector
 from ood_models.storage.artifact import make_key
 
@@ -78,7 +78,7 @@ class Gallery:
             verdict = "OOD" if row["is_ood"] else "normal"
             shown = pictures(image, [0], [f"{verdict}, p = {row['p_value']:.3g}"], pixel_range)
             shown += pictures(normal.images, near, normal.images.ids[near], pixel_range)
-            strips.append(Strip(row["path"], shown, leads=True))
+            strips.append(ImageRow(row["path"], shown, leads=True))
         about = {"headline": headline}
         self.file.parent.mkdir(parents=True, exist_ok=True)
         self.file.write_bytes(

@@ -1,4 +1,4 @@
-"""All that it takes to judge an image, and the folder that holds it."""
+"""A detector with all that it takes to score an image, and the folder that stores it."""
 
 import shutil
 from collections.abc import Generator, Iterable, Iterator
@@ -39,6 +39,8 @@ Place = tuple[str, int]
 
 @dataclass(frozen=True, eq=False)
 class SavedDetector:
+    """A fitted detector with its networks and calibration: from encoded images to decisions."""
+
     spec: str
     detector: Detector
     calibration: Calibration
@@ -50,11 +52,12 @@ class SavedDetector:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """What the network's head tells apart. Empty if it has none."""
         return self.networks[0].classes
 
     @property
     def key(self) -> str:
-        """Changes whenever the rows would."""
+        """A name that changes whenever any image's row would."""
         networks = [(each.identity, each.preprocessing, each.classes) for each in self.networks]
         arrays = [*self.detector.state.values(), *self.calibration.arrays().values()]
         fitted = self.spec, sorted(checksum(each.tobytes()) for each in arrays), self.tpr
@@ -69,7 +72,9 @@ class SavedDetector:
     @cached_property
     def _loaded(self) -> list[tuple[Encoder, Head | None]]:
         runtime = choose_runtime(self.device, self.precision)
-        return [(Encoder(network, runtime), network.head()) for network in self.networks]
+        return [
+            (Encoder(n, runtime, readouts=[self.detector.readout]), n.head()) for n in self.networks
+        ]
 
     def rows(
         self, images: Iterable[Encoded], tpr: float | None = None
@@ -83,11 +88,11 @@ class SavedDetector:
         with closing(streams[0]), closing(streams[-1]):
             embedded = zip(*streams, strict=True)
             while batch := list(islice(embedded, ROWS_AT_ONCE)):
-                judged = self._judge([e for e in batch if isinstance(e[0], np.ndarray)], tpr)
+                judged = self._decide([e for e in batch if isinstance(e[0], np.ndarray)], tpr)
                 for first, *_ in batch:
                     yield next(judged) if isinstance(first, np.ndarray) else {"error": str(first)}
 
-    def _judge(self, embedded: list[tuple[Embedding, ...]], tpr: float) -> Iterator[Row]:
+    def _decide(self, embedded: list[tuple[Embedding, ...]], tpr: float) -> Iterator[Row]:
         name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
         first, *second = (
             Features(np.array(rows), np.zeros(len(rows), int), name, head)
@@ -103,7 +108,7 @@ class SavedDetector:
             yield dict(zip(columns, values, strict=True))
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        """The folder appears whole, and an old detector stays until the new one is written."""
+        """Write the folder. It appears whole, and an old detector stays until then."""
         folder = check_destination(folder, overwrite)
         with new_folder(folder) as new:
             self._write(new)
@@ -129,7 +134,7 @@ class SavedDetector:
 
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False) -> Self:
-        """Without `trust_code`, a folder that names any Python code is refused before it runs."""
+        """Open a saved folder. Without `trust_code`, one that names Python code is refused."""
         root = Artifact.at(folder)
         try:
             about, normal = root.read_json(ABOUT), root.read_json(NORMAL)
@@ -148,7 +153,6 @@ class SavedDetector:
                 network,
                 fingerprint=about["features_of"][number],
                 architecture=_found_code(network.architecture, root, "network"),
-                perturbation=detector.perturbation,
             )
         places = [(file, row) for file, row in normal]
         return cls(
@@ -157,6 +161,7 @@ class SavedDetector:
 
 
 def check_destination(folder: str | Path, overwrite: bool) -> Path:
+    """The folder's full path, if saving a detector there would destroy nothing unasked."""
     if "://" in str(folder):
         raise UserError("A detector is saved to a local folder. Copy it elsewhere from there.")
     folder = Path(folder).expanduser().resolve()

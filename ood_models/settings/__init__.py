@@ -13,6 +13,7 @@ from ood_models.settings.base import (
 )
 from ood_models.settings.experiments import (
     BenchmarkSettings,
+    MethodSettings,
     StartSettings,
     SweepSettings,
     TrainingSettings,
@@ -26,6 +27,7 @@ __all__ = [
     "BenchmarkSettings",
     "ClassifierSettings",
     "FitSettings",
+    "MethodSettings",
     "Options",
     "ScoreSettings",
     "Settings",

@@ -12,15 +12,19 @@ from ood_models.settings.base import (
     Settings,
     setting,
 )
-from ood_models.settings.methods import METHODS, ONE_CLASS_DETECTOR
+from ood_models.settings.methods import METHODS
 from ood_models.settings.recipes import (
     DML_RECIPES,
-    FIELDS,
     Augmentation,
     Recipe,
     Scale,
     Situation,
     make_recipe,
+)
+
+RECIPE_FLAGS = (
+    *("epochs", "lr", "batch_size", "accumulate", "weight_decay", "layer_decay", "drop_path"),
+    *("label_smoothing", "augment", "gamma", "omega"),
 )
 
 
@@ -49,43 +53,14 @@ class TrainingSettings(Settings):
         if not self.save_every >= 0:
             raise UserError(f"--save-every is a number of seconds, not {self.save_every:g}.")
 
-    def recipe_for(self, spec: str, situation: Situation, flags: bool = True) -> Recipe:
-        if not flags:
-            return make_recipe(spec, situation)
-        given = {name: getattr(self, name, None) for name in FIELDS}
-        chosen = {name: value for name, value in given.items() if value is not None}
-        return make_recipe(spec, situation, self.schedule, **chosen)
+    @property
+    def recipe_flags(self) -> dict[str, Any]:
+        """The recipe's values that the user has set."""
+        return {k: getattr(self, k) for k in RECIPE_FLAGS if getattr(self, k) is not None}
 
-
-@dataclass(frozen=True, kw_only=True)
-class SweepSettings(TrainingSettings):
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        **COMMON_PRESETS,
-        "paper": {
-            "backbone": PAPER_BACKBONE,
-            "crop": True,
-            "detector": ("mahalanobis:shrinkage=0",),
-            "superclasses": "csi",
-            "trim": False,
-        },
-        "tiny": {"image_size": 56},
-    }
-
-    detector: tuple[str, ...] = setting(
-        (ONE_CLASS_DETECTOR,), "Detectors to compare, with any options: knn:k=20."
-    )
-    classes: tuple[str, ...] = setting(
-        (), "Treat only these as normal; the rest still count as OOD."
-    )
-    superclasses: Literal["standard", "csi"] = setting(
-        "standard", "CIFAR-100's grouping; csi is the paper's, which misplaces 15 classes."
-    )
-    finetune: bool = setting(False, "First fine-tune a network on each class.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.detector:
-            raise UserError("Name at least one --detector.")
+    def recipe_for(self, spec: str, situation: Situation) -> Recipe:
+        """The recipe that `spec` names, with the user's schedule and flags."""
+        return make_recipe(spec, situation, self.schedule, **self.recipe_flags)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +80,7 @@ class StartSettings(TrainingSettings):
 
     @classmethod
     def defaults(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """A preset names a network only if the user has not. DML's is trained from scratch."""
+        """The preset's values. It names a network only if the user has not; DML's is untrained."""
         values = super().defaults(chosen)
         if "arch" in chosen:
             if "backbone" in chosen:
@@ -122,6 +97,7 @@ class StartSettings(TrainingSettings):
         return str(chosen.get("recipe")).partition(":")[0] in DML_RECIPES
 
     def situation(self, scale: Scale, one_class: bool = False) -> Situation:
+        """What decides the schedule for data of that scale."""
         from_scratch = self.arch is not None and self.checkpoint is None
         return Situation(self.preset, from_scratch, one_class, scale)
 
@@ -134,6 +110,8 @@ class StartSettings(TrainingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(StartSettings):
+    """The settings of `mood train`."""
+
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("recipe", "dataset")
 
     recipe: str = setting("finetune", "What to train, with any options: mcf:gamma=3.")
@@ -148,6 +126,8 @@ class TrainSettings(StartSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneSettings(TrainSettings):
+    """The settings of `mood tune`."""
+
     trials: int = setting(8, "How many settings to try.")
     against: str | None = setting(
         None, "Validation OOD: noise, classes (held out; the default), or DATA's training images."
@@ -161,25 +141,13 @@ class TuneSettings(TrainSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchmarkSettings(StartSettings, ClassifierSettings):
-    arch: str | None = setting(
-        None,
-        "Start from random weights: wrn-40-2, resnet34-32, vit-4-96, a timm name. With "
-        "--checkpoint, your trained classifier's: any of those, or module:factory.",
-    )
-    ood: tuple[str, ...] = setting(
-        (), "OOD data, each optionally as near=DATA or far=DATA. Unset: DATA's usual suite."
-    )
+class MethodSettings(StartSettings):
+    """For the flows that compare methods: which networks to train, and which detectors to run."""
+
     method: tuple[str, ...] = setting(("mood",), "Methods or studies; see `mood list`.")
-    detector: tuple[str, ...] = setting((), "Detectors to run instead of the method's.")
-    finetune: bool = setting(
-        True, "Train on the ID data; --no-finetune takes the network as it is."
+    detector: tuple[str, ...] = setting(
+        (), "Detectors to run instead of the method's, with any options: knn:k=20."
     )
-    stages: tuple[str, ...] = setting(
-        (), "Earlier stages to run, with any options: tokenizer pretrain:epochs=20 intermediate."
-    )
-    pretrain_data: str | None = setting(None, "Those stages' images; DATA's if unset.")
-    each_stage: bool = setting(False, "Also measure the network at the start and after each stage.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -191,3 +159,50 @@ class BenchmarkSettings(StartSettings, ClassifierSettings):
     def _is_dml(cls, chosen: Mapping[str, Any]) -> bool:
         methods = chosen.get("method", "mood")
         return "mood" not in (methods if isinstance(methods, list | tuple) else [methods])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings(MethodSettings):
+    """The settings of `mood sweep`."""
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        **COMMON_PRESETS,
+        "paper": StartSettings.PRESETS["paper"]
+        | {"detector": ("mahalanobis:shrinkage=0",), "superclasses": "csi"},
+        "tiny": {"image_size": 56},
+    }
+
+    classes: tuple[str, ...] = setting(
+        (), "Treat only these as normal; the rest still count as OOD."
+    )
+    superclasses: Literal["standard", "csi"] = setting(
+        "standard", "CIFAR-100's grouping; csi is the paper's, which misplaces 15 classes."
+    )
+    finetune: bool = setting(False, "First fine-tune the backbone on each class.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkSettings(MethodSettings, ClassifierSettings):
+    """The settings of `mood benchmark`."""
+
+    arch: str | None = setting(
+        None,
+        "Start from random weights: wrn-40-2, resnet34-32, vit-4-96, a timm name. With "
+        "--checkpoint, your trained classifier's: any of those, or module:factory.",
+    )
+    ood: tuple[str, ...] = setting(
+        (), "OOD data, each optionally as near=DATA or far=DATA. Unset: DATA's usual suite."
+    )
+    finetune: bool = setting(
+        True, "Train on the ID data; --no-finetune takes the network as it is."
+    )
+    stages: tuple[str, ...] = setting(
+        (), "Earlier stages to run, with any options: tokenizer pretrain:epochs=20 intermediate."
+    )
+    pretrain_data: str | None = setting(None, "Those stages' images; DATA's if unset.")
+    each_stage: bool = setting(False, "Also measure the network at the start and after each stage.")
+
+    @property
+    def own_classifier(self) -> bool:
+        """Whether the user brings a trained classifier, which is measured as it is."""
+        return bool(self.arch and self.checkpoint)

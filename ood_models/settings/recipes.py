@@ -1,31 +1,53 @@
 """What a training stage optimises, and on which schedule. Nothing heavy is imported here."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ood_models.errors import UserError, unknown_name
-from ood_models.settings.specs import read_options
+from ood_models.settings.specs import UserCode, absolute, read_options
+
+if TYPE_CHECKING:
+    from ood_models.training.objectives.base import Objective
 
 Augmentation = Literal["none", "shift", "resized-crop"]
 Scale = Literal["cifar", "photographs", "imagenet"]
 """Images of up to 64 px; larger ones; and larger ones in about ImageNet's numbers."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """Everything that decides a stage's result, but for its data, start and seed."""
+OBJECTIVES = {
+    "cross-entropy": "ood_models.training.objectives.cross_entropy:CrossEntropy",
+    "focal": "ood_models.training.objectives.focal:Focal",
+    "center": "ood_models.training.objectives.center:Center",
+    "logit-norm": "ood_models.training.objectives.logit_norm:LogitNorm",
+    "vae": "ood_models.training.objectives.tokenizer:Tokenizer",
+    "masked-tokens": "ood_models.training.objectives.masked_tokens:MaskedTokens",
+}
+"""Each objective's class, named so that PyTorch loads only when one is used."""
 
-    loss: Literal["vae", "masked-tokens", "cross-entropy", "focal", "center", "logit-norm"]
-    head: Literal["linear", "cosine"] = "linear"
-    label_smoothing: float = 0.0
-    gamma: float = 2.0  # focal loss's exponent
-    omega: float = 0.005  # center loss's final weight
-    omega_from: float = 60 / 200  # the share of the run after which it is a fifth of that
-    omega_full: float = 80 / 200
-    centre_scaled: bool = True  # Center loss on a cosine head's 40·h/‖h‖, or else on the raw h.
-    vocabulary: int = 512
-    mask_ratio: float = 0.4
+
+def objective_class(loss: str) -> type["Objective"]:
+    """The class for a name in OBJECTIVES, or for `file.py:Class`."""
+    from ood_models.training.objectives.base import Objective
+
+    if not (code := UserCode.parse(OBJECTIVES.get(loss, loss), modules=loss in OBJECTIVES)):
+        raise unknown_name("loss", loss, OBJECTIVES)
+    return code.subclass_of(Objective)  # type: ignore[type-abstract]
+
+
+def check_range(options: object, *names: str, most: float = math.inf, zero: bool = True) -> None:
+    """Refuse the named values unless they are finite and from 0 to `most`."""
+    for name in names:
+        value = getattr(options, name)
+        if not (0 <= value <= most and math.isfinite(value) and (zero or value)):
+            span = ("0 or more" if zero else "above 0") + f", up to {most:g}" * (most < math.inf)
+            raise UserError(f"{name} must be {span}, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How any objective is optimised."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
     epochs: int = 1
@@ -41,24 +63,40 @@ class Recipe:
     augment: Augmentation = "shift"
     recompute: bool | None = None  # Activation checkpointing; if unset, for large models.
 
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Schedule):
+    """An objective with its options and schedule: all that decides a stage but data and seed."""
+
+    loss: str  # what `objective_class` takes
+    given: dict[str, Any]  # values for objectives' options; this one's takes those that it knows
+
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "accumulate", "lr", "vocabulary", "mask_ratio"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise UserError(f"{name} must be above 0, not {getattr(self, name)}.")
-        for name in ("gamma", "omega", "weight_decay", "head_lr_scale"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise UserError(f"{name} must be 0 or more, not {getattr(self, name)}.")
-        for name in SHARES:
-            if not 0 <= getattr(self, name) <= 1:
-                raise UserError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")
+        check_range(self, "epochs", "batch_size", "accumulate", "lr", zero=False)
+        check_range(self, "weight_decay", "head_lr_scale")
+        check_range(self, "warmup", "layer_decay", "drop_path", "dropout", most=1)
+        self.options  # noqa: B018  It checks them.
+
+    @classmethod
+    def of(cls, loss: str, **values: Any) -> Self:
+        """From the schedule's values and the objective's options, mixed."""
+        common = {each.name: values.pop(each.name, each.default) for each in fields(Schedule)}
+        return cls(loss=loss, given=values, **common)
 
     @property
-    def supervised(self) -> bool:
-        return self.loss not in ("vae", "masked-tokens")
+    def objective(self) -> type["Objective"]:
+        return objective_class(self.loss)
 
+    @property
+    def options(self) -> Any:
+        """The objective's own `Options`."""
+        names = {each.name for each in fields(self.objective.Options)}
+        return self.objective.Options(**{k: v for k, v in self.given.items() if k in names})
 
-SHARES = ("label_smoothing", "mask_ratio", "warmup", "layer_decay", "drop_path", "dropout")
-FIELDS = tuple(field.name for field in fields(Recipe))
+    def values(self) -> dict[str, Any]:
+        """The loss, its options and the schedule, as `of` takes them."""
+        return {k: v for k, v in asdict(self).items() if k != "given"} | asdict(self.options)
+
 
 STAGES = ("tokenizer", "pretrain", "intermediate")
 """MOOD's stages before the one on ID data, in order."""
@@ -79,6 +117,7 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "mnc": ("A cosine head with center loss.", {"loss": "center", "head": "cosine"}),
     "logit-norm": ("Cross-entropy on logits of a fixed length.", {"loss": "logit-norm"}),
 }
+"""The papers' uses of the objectives. An objective's own name is a recipe too."""
 DML_RECIPES = ("cross-entropy", "mcf", "mnc", "logit-norm")
 
 _FINETUNE = {"epochs": 2, "batch_size": 32, "lr": 3e-5, "layer_decay": 0.8, "head_lr_scale": 30.0}
@@ -116,6 +155,7 @@ class Situation:
     scale: Scale = "cifar"
 
     def schedule(self, recipe: str) -> str:
+        """The name in SCHEDULES for this recipe here."""
         if self.preset == "tiny" or recipe == "tokenizer":
             return "tiny" if self.preset == "tiny" else "tokenizer"
         if self.from_scratch and recipe in DML_RECIPES:
@@ -132,22 +172,38 @@ class Situation:
         return "one-class" if one_class else "finetune"
 
 
+def _parse(spec: str) -> tuple[str, dict[str, Any], str]:
+    """A spec's recipe name, the values that the name sets, and the text of its options."""
+    if code := UserCode.parse(spec):
+        return code.name, {"loss": absolute(f"{code.source}:{code.name}")}, code.options
+    name, _, listed = spec.partition(":")
+    if name not in RECIPES | OBJECTIVES:
+        raise unknown_name("recipe", name, RECIPES | OBJECTIVES)
+    return name, RECIPES[name][1] if name in RECIPES else {"loss": name}, listed
+
+
 def recipe_name(spec: str) -> str:
-    name = spec.partition(":")[0]
-    if name not in RECIPES:
-        raise unknown_name("recipe", name, RECIPES)
-    return name
+    return _parse(spec)[0]
 
 
 def make_recipe(
     spec: str, situation: Situation | None = None, schedule: str | None = None, **flags: Any
 ) -> Recipe:
-    """From `name` or `name:option=value,…`. Options win over `flags`, those over the schedule."""
-    name, situation = recipe_name(spec), situation or Situation()
+    """From a name or `file.py:Class`, then any `:option=value,…`.
+
+    Those options win over `flags`, and those over the schedule.
+    """
+    (name, values, listed), situation = _parse(spec), situation or Situation()
     schedule = schedule or situation.schedule(name)
     if schedule not in SCHEDULES:
         raise unknown_name("schedule", schedule, SCHEDULES)
-    values = RECIPES[name][1] | SCHEDULES[schedule]
-    if situation.preset == "paper":
-        values["vocabulary"] = 8192
-    return Recipe(**values | flags | read_options(spec, spec.partition(":")[2], Recipe))
+    values = (
+        values
+        | SCHEDULES[schedule]
+        | ({"vocabulary": 8192} if situation.preset == "paper" else {})
+        | flags
+    )
+    if other := re.search(r"\bloss *= *([\w-]+)", listed):
+        values["loss"], listed = other[1], listed.replace(other[0], "")
+    options = read_options(spec, listed, Schedule, objective_class(values["loss"]).Options)
+    return Recipe.of(**values | options)

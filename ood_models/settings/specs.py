@@ -1,23 +1,37 @@
-"""The short texts that name a detector, a recipe or a piece of the user's own code."""
+"""The short texts that name a detector, a readout, a recipe or a piece of the user's own code."""
 
 import importlib
+import inspect
 import json
 import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from ood_models.errors import UntrustedCode, UserError, unknown_name
 
+T = TypeVar("T")
 _importing = threading.RLock()
 
 
-def read_options(spec: str, listed: str, kind: type) -> dict[str, Any]:
-    """`listed`, such as `k=20,normalise=false`, as checked values of the dataclass's fields."""
-    hints = get_type_hints(kind)
-    types = {field.name: hints[field.name] for field in fields(kind)}
+def build(spec: str, known: Mapping[str, type[T]], base: type[T]) -> T:
+    """An instance from a `known` name or `file.py:Class`, followed by any `:option=value,…`."""
+    if code := UserCode.parse(spec):
+        kind, listed = code.subclass_of(base), code.options
+    else:
+        name, _, listed = spec.partition(":")
+        if name not in known:
+            raise unknown_name(base.__name__.lower(), name, known)
+        kind = known[name]
+    return kind(**read_options(spec, listed, kind))
+
+
+def read_options(spec: str, listed: str, *kinds: type) -> dict[str, Any]:
+    """Parse `listed`, such as `k=20,normalise=false`, into values of the dataclasses' fields."""
+    types = {f.name: get_type_hints(kind)[f.name] for kind in kinds for f in fields(kind)}
     options = {}
     for item in filter(None, listed.split(",")):
         option, equals, written = (part.strip() for part in item.partition("="))
@@ -86,6 +100,16 @@ class UserCode:
         except Exception as error:
             raise UserError(f"Cannot load {self}: {type(error).__name__}: {error}") from error
 
+    def subclass_of(self, base: type[T]) -> type[T]:
+        """Load the object, which must be a complete subclass of `base`."""
+        kind = self.load()
+        if not (isinstance(kind, type) and issubclass(kind, base)) or inspect.isabstract(kind):
+            raise UserError(
+                f"{self.name} in {self.source} must subclass {base.__module__}.{base.__name__} "
+                f"and define {', '.join(getattr(base, '__abstractmethods__', ()))}."
+            )
+        return kind
+
 
 def require_trust(code: UserCode | None, trusted: bool) -> None:
     """Refuse code that a stored file names, unless the user has agreed to run it."""
@@ -96,7 +120,7 @@ def require_trust(code: UserCode | None, trusted: bool) -> None:
 
 
 def absolute(spec: str) -> str:
-    """The same spec, naming any file so that it is found from anywhere."""
+    """The spec with any file's path made absolute."""
     code = UserCode.parse(spec)
     return code.spec_at(code.file) if code and code.file else spec
 
@@ -108,6 +132,7 @@ def code_version(spec: str) -> str:
 
 
 def _run_file(file: Path, version: str) -> Any:
+    """The file as a module. It runs once for each version of its content."""
     name = f"mood_user_{version[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = type(sys)(name)

@@ -149,7 +149,7 @@ class Artifact:
         """Open a file for random access. Its checksum is not verified: the caller must do that."""
         return _filesystem(self.store)[0].open_input_file(self._path(name))
 
-    def native(self) -> tuple[fs.FileSystem, str]:
+    def filesystem_and_path(self) -> tuple[fs.FileSystem, str]:
         """The pyarrow filesystem and path, for a library that writes its own files here."""
         return _filesystem(self.store)[0], self._path()
 

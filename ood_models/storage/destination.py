@@ -23,7 +23,7 @@ def staging(target: Path, wait: bool = False) -> Iterator[Path]:
     """
     work, lock_file = (target.with_name(f".{target.name}.{end}") for end in ("partial", "lock"))
     lock = FileLock(lock_file)
-    with writing_to(target):
+    with explain_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=-1 if wait else 0)
@@ -32,7 +32,7 @@ def staging(target: Path, wait: bool = False) -> Iterator[Path]:
                 f"Another run is writing {target}. Wait for it to end, or name another place."
             ) from None
     try:
-        with writing_to(target):
+        with explain_write_errors(target):
             work.mkdir(exist_ok=True)
         yield work
         shutil.rmtree(work)
@@ -47,7 +47,7 @@ def staging(target: Path, wait: bool = False) -> Iterator[Path]:
 @contextmanager
 def new_folder(target: Path, wait: bool = False) -> Iterator[Path]:
     """Yield an empty folder that replaces `target` if the block succeeds, or else is removed."""
-    with staging(target, wait) as work, writing_to(target):
+    with staging(target, wait) as work, explain_write_errors(target):
         new, old = work / "new", work / "old"
 
         def roll_back() -> None:
@@ -69,7 +69,7 @@ def new_folder(target: Path, wait: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_to(*places: str | Path) -> Iterator[None]:
+def explain_write_errors(*places: str | Path) -> Iterator[None]:
     """Re-raise full-disk and permission errors with a path, as `write` reports none.
 
     A full disk stays an `OSError`, naming the fullest of `places`. A permission or read-only error
@@ -79,14 +79,14 @@ def writing_to(*places: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in DISK_FULL:
-            raise OSError(error.errno, os.strerror(error.errno), fullest(*places)) from error
+            raise OSError(error.errno, os.strerror(error.errno), fullest_disk(*places)) from error
         if error.errno in (errno.EACCES, errno.EROFS):
             place = error.filename or places[0]
             raise UserError(f"Cannot use {place}: {os.strerror(error.errno)}.") from error
         raise
 
 
-def fullest(*places: str | Path) -> str:
+def fullest_disk(*places: str | Path) -> str:
     """The path whose disk has the least free space; the first in a tie. Paths need not exist."""
 
     def room(place: str | Path) -> int:

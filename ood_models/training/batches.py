@@ -52,7 +52,7 @@ class Batches:
 
     def __init__(self, images: ImageSet, preprocessing: Preprocessing, device: str) -> None:
         self.images, self.preprocessing, self.device = images, preprocessing, device
-        self.side = images.natural_side(preprocessing.scaled_side)
+        self.side = images.longest_side(preprocessing.scaled_side)
         self.unreadable: dict[str, str] = {}
         self._resident: Batch | None = None
         if 3 * self.side**2 * len(images) <= RESIDENT_BYTES:

@@ -12,19 +12,27 @@ from ood_models.inference.runtime import Runtime
 from ood_models.networks.architectures import unfuse_attention
 from ood_models.networks.network import Network
 from ood_models.settings.recipes import Recipe
-from ood_models.storage.artifact import Artifact, MissingArtifact, checksum, make_key
-from ood_models.training.objectives import tokenizer as tokens
+from ood_models.settings.specs import code_version
+from ood_models.storage.artifact import Artifact, checksum, make_key
 from ood_models.training.objectives.base import Objective
-from ood_models.training.objectives.cross_entropy import Classification
-from ood_models.training.objectives.masked_tokens import MaskedTokens, patch_size
+from ood_models.training.objectives.tokenizer import WEIGHTS
+from ood_models.training.validation import Validation
 
 VERSION = 1  # Raise it when a change to the loop or to an objective changes their results.
 HISTORY = "history.json"
 LARGE_MODEL = 200_000_000
+# Stored checkpoints and networks are found by a key in which every recipe had all of these.
+KEYED_OPTIONS = {
+    **{"head": "linear", "label_smoothing": 0.0, "gamma": 2.0, "vocabulary": 512},
+    **{"omega": 0.005, "omega_from": 0.3, "omega_full": 0.4, "centre_scaled": True},
+    "mask_ratio": 0.4,
+}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A recipe, the network that it starts from, its images and its hardware."""
+
     recipe: Recipe
     network: Network
     train: Artifact
@@ -35,7 +43,7 @@ class Job:
     tokenizer: Artifact | None
     key: str  # names all of the above, wherever the images and weights are kept
     save_every: float = 60.0
-    stop_after: int | None = None  # An epoch at which to pause, with a usable network.
+    validation: Validation | None = None  # in a search
 
     @classmethod
     def of(
@@ -50,40 +58,49 @@ class Job:
         workers: int = 1,
         tokenizer: Artifact | None = None,
     ) -> Self:
-        check_job(recipe, len(train), len(train.classes), workers)
-        targets = tokenizer and checksum(tokenizer.read(tokens.WEIGHTS))
+        """Check the job, and list its images in `store`."""
+        check_job(recipe, train, workers)
+        values = KEYED_OPTIONS | recipe.given | recipe.values()
+        values["loss"] = code_version(recipe.loss) + recipe.loss.rpartition(":")[2]
+        targets = tokenizer and checksum(tokenizer.read(WEIGHTS))
         data = train.fingerprint, held_out.fingerprint
         where = {"device": runtime.device, "precision": runtime.precision}
-        key = make_key(VERSION, recipe, network.identity, data, seed, where, workers, targets)
+        key = make_key(VERSION, values, network.identity, data, seed, where, workers, targets)
         lists = [(s if s.random_access else pack(s, store)).save(store) for s in (train, held_out)]
         return cls(recipe, network, lists[0], lists[1], seed, runtime, workers, tokenizer, key)
 
+    def trial(self, values: dict[str, float], validation: Validation) -> Self:
+        """This job as a search's trial, with other `values` in its recipe."""
+        recipe = Recipe.of(**self.recipe.values() | dict[str, Any](values))
+        key = make_key(self.key, values, validation.key)
+        return replace(self, recipe=recipe, key=key, validation=validation)
+
     @property
     def work(self) -> Artifact:
-        """Holds the checkpoints and the history so far, until the result is written."""
+        """The folder of its checkpoints, as `<attempt>/<step>`, until the result is written."""
         return Artifact(self.train.store, f"training/{self.key}")
 
     @property
     def result(self) -> Artifact:
-        kind = "tokenizers" if self.recipe.loss == "vae" else "networks"
-        paused = f"-epoch-{self.stop_after}" if self.pauses else ""
-        return Artifact(self.train.store, f"{kind}/{self.key}{paused}")
+        """Where the trained network or tokenizer goes."""
+        return Artifact(self.train.store, f"{self.recipe.objective.stored_in}/{self.key}")
 
-    @property
-    def pauses(self) -> bool:
-        return self.stop_after is not None and self.stop_after < self.recipe.epochs
+    def last_checkpoint(self) -> Artifact | None:
+        """The undamaged checkpoint with the most steps, from any earlier attempt."""
+        found = [each for attempt in self.work.children() for each in attempt.children()]
+        found.sort(key=lambda each: each.key.rpartition("/")[2], reverse=True)
+        return next(filter(Artifact.exists, found), None)
 
-    def history(self) -> dict[str, Any] | None:
-        """`steps` in all, `points` of the curves so far, and any `unreadable` images."""
-        for place in (self.result, self.work / "history"):
-            try:
-                return place.read_json(HISTORY)
-            except MissingArtifact:
-                continue
-        return None
+    def points(self) -> list[dict[str, float]]:
+        """The stored points of its curves: the result's, or else the last checkpoint's."""
+        if self.result.exists():
+            return self.result.read_json(HISTORY)["points"]
+        checkpoint = self.last_checkpoint()
+        return checkpoint.read_json(HISTORY)["history"]["points"] if checkpoint else []
 
     def objective(self, classes: tuple[str, ...]) -> Objective:
-        recipe, network = self.recipe, self.network
+        """Build the backbone and the recipe's objective, for images of these classes."""
+        recipe, network = self.recipe, replace(self.network, classes=classes)
         rates = {"drop_path_rate": recipe.drop_path}
         if network.architecture == "wrn":
             rates = {"drop_rate": recipe.dropout}
@@ -91,43 +108,22 @@ class Job:
         if self.runtime.device == "cpu" and self.runtime.precision != "float32":
             unfuse_attention(backbone)
         large = sum(each.numel() for each in backbone.parameters()) > LARGE_MODEL
-        if (large if recipe.recompute is None else recipe.recompute) and hasattr(
-            backbone, "set_grad_checkpointing"
-        ):
+        recompute = large if recipe.recompute is None else recipe.recompute
+        if recompute and hasattr(backbone, "set_grad_checkpointing"):
             backbone.set_grad_checkpointing()
         torch.manual_seed(self.seed)
-        if recipe.loss == "vae":
-            return tokens.Tokenizer(patch_size(backbone), recipe.vocabulary)
-        if recipe.supervised:
-            return Classification(replace(network, classes=classes), backbone, recipe)
-        if self.tokenizer is None:
-            raise UserError("Masked image modelling needs a tokenizer.")
-        return MaskedTokens(
-            network, backbone, read_tokenizer(self.tokenizer, backbone), recipe.mask_ratio
-        )
+        return recipe.objective.of(network, backbone, recipe.options, self.tokenizer)
 
 
-def check_job(recipe: Recipe, images: int, classes: int, workers: int) -> None:
-    if recipe.supervised and classes < 2:
+def check_job(recipe: Recipe, images: ImageSet, workers: int) -> None:
+    """Refuse a classifier of one class, and a batch that is too small to share out."""
+    if recipe.objective.supervised and len(images.classes) < 2:
         raise UserError(
             "A one-way head has zero loss whatever the network does, so it would learn nothing. "
             "The training data must name two classes or more, even if only one is trained on."
         )
-    if (batch := min(recipe.batch_size, images)) < workers * recipe.accumulate:
+    if (batch := min(recipe.batch_size, len(images))) < workers * recipe.accumulate:
         raise UserError(
             f"A batch of {batch} images cannot be shared by {workers} workers in "
             f"{recipe.accumulate} passes each. Lower --workers or --accumulate."
         )
-
-
-def read_tokenizer(place: Artifact, backbone: torch.nn.Module) -> tokens.Tokenizer:
-    try:
-        tokenizer = tokens.Tokenizer.load(place)
-    except MissingArtifact as error:
-        raise UserError(f"Not a tokenizer from `mood train tokenizer`: {error}.") from error
-    if tokenizer.patch != patch_size(backbone):
-        raise UserError(
-            f"The tokenizer's patches are {tokenizer.patch} px and the backbone's "
-            f"{patch_size(backbone)} px. Train a tokenizer with this backbone."
-        )
-    return tokenizer

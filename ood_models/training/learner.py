@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from safetensors.torch import load, save
 from timm.optim import param_groups_layer_decay
-from torch import distributed, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ood_models.settings.recipes import Augmentation, Recipe
-from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
+from ood_models.storage.artifact import Artifact, json_bytes
 from ood_models.training.augment import augment
 from ood_models.training.batches import Batch
 from ood_models.training.job import HISTORY, Job
@@ -29,7 +29,7 @@ def rate(step: int, steps: int, warmup: float) -> float:
 
 
 def parameter_groups(objective: Objective, recipe: Recipe, apart: set[int]) -> list[dict[str, Any]]:
-    """Each group's rate is `lr_scale` times the recipe's. SGD decays biases and norms too."""
+    """The main optimiser's groups, without the ids in `apart`. Only SGD decays biases and norms."""
     backbone, exempt = objective.backbone, recipe.optimizer == "adamw"
     groups = param_groups_layer_decay(
         backbone,
@@ -53,6 +53,8 @@ def parameter_groups(objective: Objective, recipe: Recipe, apart: set[int]) -> l
 
 
 class Learner:
+    """An objective on its device, with its optimisers and its link to any other workers."""
+
     def __init__(self, job: Job, objective: Objective) -> None:
         self.job, device = job, job.runtime.device
         self.objective = objective.to(device).to(memory_format=torch.channels_last)
@@ -70,7 +72,8 @@ class Learner:
 
     def sums(self, model: nn.Module, batch: Batch, kind: Augmentation, done: float) -> Outputs:
         """Each output summed over the readable images, and their count as `images`."""
-        pixels = augment(batch.squares, kind, self.job.network.preprocessing)
+        steps, views = self.job.network.preprocessing, range(self.objective.views)
+        pixels = torch.cat([augment(batch.squares, kind, steps) for _ in views])
         with self.job.runtime.autocast():
             outputs = model(
                 pixels.contiguous(memory_format=torch.channels_last), batch.labels, done
@@ -98,42 +101,20 @@ class Learner:
         self.scaler.update()
         return passes
 
-    def save(self, step: int, history: dict[str, Any]) -> None:
-        """Older checkpoints go only once this one is whole."""
+    def checkpoint(self, step: int, history: dict[str, Any]) -> dict[str, bytes]:
+        """The files from which `restore` continues after `step`."""
         tensors = {f"model.{name}": value for name, value in self.objective.state_dict().items()}
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}.{index}.{name}": value for name, value in state.items()}
         about = {"step": step, "history": history, "scaler": self.scaler.state_dict()}
-        latest = self._checkpoints / f"{step:012}"
         state = save({name: value.cpu().contiguous() for name, value in tensors.items()})
-        latest.write({STATE: state, HISTORY: json_bytes(about)})
-        for older in self._checkpoints.children():
-            if older.key < latest.key:
-                older.delete()
+        return {STATE: state, HISTORY: json_bytes(about)}
 
-    def restore(self, at_most: int) -> tuple[int, dict[str, Any] | None]:
-        """Load the last whole checkpoint. Returns its step and history, or 0 and None."""
-        found = 0, None
-        for checkpoint in reversed(self._checkpoints.children()):
-            try:
-                about = checkpoint.read_json(HISTORY)
-                if about["step"] <= at_most:
-                    self._load(load(checkpoint.read(STATE)))
-                    self.scaler.load_state_dict(about["scaler"])
-                    found = about["step"], about["history"]
-                    break
-            except MissingArtifact:
-                continue
-        if self.shared:
-            distributed.barrier()  # Nobody may replace a checkpoint that another is still reading.
-        return found
+    def restore(self, checkpoint: Artifact) -> tuple[int, dict[str, Any]]:
+        """Load the model and the optimisers. Returns the checkpoint's step and history."""
+        tensors, about = load(checkpoint.read(STATE)), checkpoint.read_json(HISTORY)
 
-    @property
-    def _checkpoints(self) -> Artifact:
-        return self.job.work / "checkpoints"
-
-    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         def below(prefix: str) -> dict[str, torch.Tensor]:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
@@ -149,3 +130,5 @@ class Learner:
                 for index, each in enumerate(parameters)
             }
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        self.scaler.load_state_dict(about["scaler"])
+        return about["step"], about["history"]

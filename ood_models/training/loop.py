@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,24 @@ from torch import distributed
 from ood_models.batching import batched_indices
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
-from ood_models.storage.artifact import json_bytes
+from ood_models.storage.artifact import Artifact, json_bytes
 from ood_models.training.batches import Batches, Order
 from ood_models.training.job import HISTORY, Job
 from ood_models.training.learner import Learner, rate
 from ood_models.training.objectives.base import Outputs
+from ood_models.training.validation import rungs
 
 POINTS = 500  # on a loss curve; the device is waited for only at these
 SECONDS_BETWEEN_REPORTS = 1.0
+Report = Callable[[dict[str, Any], dict[str, bytes] | None], None]
+"""Takes the latest metrics, with the curves' new `points`, and any checkpoint's files."""
 
 
-def train(job: Job) -> None:
-    """Run `job`, from its last checkpoint if it has one, and write `job.result`.
+def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = None) -> None:
+    """Run `job` from `checkpoint`, or from its last stored one, and write `job.result`.
 
-    Random draws are seeded by the step, so a run that continues is the run that never stopped.
+    Every worker calls `report` at the same steps. Without one, checkpoints go straight to the
+    store. Random draws are seeded by the step, so a continued run ends with the same weights.
     """
     rank = distributed.get_rank() if job.workers > 1 else 0
     recipe, images = job.recipe, ImageSet.load(job.train)
@@ -36,23 +41,26 @@ def train(job: Job) -> None:
     )
     order = Order(len(images), recipe.batch_size, job.seed)
     steps = recipe.epochs * order.steps_per_epoch
-    stop = min(steps, (job.stop_after or recipe.epochs) * order.steps_per_epoch)
-    start, history = learner.restore(stop)
-    history = history or {"points": [], "unreadable": {}}
-    history |= {"steps": stop, "continued_from": start}
+    history: dict[str, Any] = {"points": [], "unreadable": {}}
+    checkpoint = checkpoint or job.last_checkpoint()
+    start, history = learner.restore(checkpoint) if checkpoint else (0, history)
+    history |= {"steps": steps, "continued_from": start}
+    points, sent = history["points"], 0
     saved = reported = time.monotonic()
+    # On the CPU, so that agreeing on the time at every step never waits for a GPU.
+    group = distributed.new_group(backend="gloo") if job.workers > 1 else None
     passes: list[Outputs] = []
 
-    shares = (rows[rank :: job.workers] for rows in order.rows(start, stop))
+    shares = (rows[rank :: job.workers] for rows in order.rows(start, steps))
     for step, batch in enumerate(batches.of(shares), start):
-        _seed(job.seed, rank, step + 1)
+        _seed(job.seed, rank, taken := step + 1)
         passes += learner.update(batch, order.batch, step, steps)
-        taken = step + 1
-        epoch_over = taken % order.steps_per_epoch == 0
-        if epoch_over or taken % math.ceil(steps / POINTS) == 0:
+        epoch, into_epoch = divmod(taken, order.steps_per_epoch)
+        judged = bool(job.validation and not into_epoch and epoch in rungs(recipe.epochs))
+        if not into_epoch or taken % math.ceil(steps / POINTS) == 0:
             point = _figures(learner, passes) | {"lr": recipe.lr * rate(step, steps, recipe.warmup)}
             passes.clear()
-            if epoch_over:
+            if not into_epoch:
                 point |= _evaluate(learner, held_out, rank, step / steps)
                 history["unreadable"] |= _gathered(batches.unreadable | held_out.unreadable, job)
             if not all(map(math.isfinite, point.values())):
@@ -60,19 +68,45 @@ def train(job: Job) -> None:
                     f"The loss stopped being finite by step {taken} of {steps}. Lower --lr from "
                     f"{recipe.lr:g}, or pass --precision float32."
                 )
-            history["points"].append({"step": taken, **point})
-            if rank == 0 and time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
-                (job.work / "history").write({HISTORY: json_bytes(history)})
-                reported = time.monotonic()
-        if rank == 0 and (time.monotonic() - saved > job.save_every or (taken == stop < steps)):
-            learner.save(taken, history)
-            saved = time.monotonic()
+            if job.validation and judged and rank == 0:
+                auroc = job.validation.auroc(learner.objective, held_out.images, job.runtime)
+                point |= {"epoch": epoch, "auroc": auroc}
+            points.append({"step": taken, **point})
+        if taken == steps and rank == 0:
+            seen = job.network.seen() | set(images.digests)
+            learner.objective.save(job.result, seen, {HISTORY: json_bytes(history)})
+        now = time.monotonic()
+        due = [judged or now - saved > job.save_every, now - reported > SECONDS_BETWEEN_REPORTS]
+        saves, reports = _agreed(due, group)
+        if saves or reports or taken == steps:
+            files = (
+                learner.checkpoint(taken, history)
+                if saves and rank == 0 and taken < steps
+                else None
+            )
+            progress = {"step": taken, "steps": steps, "start": start, "points": points[sent:]}
+            (report or partial(_store_checkpoint, job))((points or [{}])[-1] | progress, files)
+            sent, reported = len(points), time.monotonic()
+            saved = reported if saves else saved
+    if rank == 0 and not report:
+        job.work.delete()
 
-    if rank == 0:
-        seen = job.network.seen() | set(images.digests)
-        learner.objective.save(job.result, seen, {HISTORY: json_bytes(history)})
-        if not job.pauses:
-            job.work.delete()
+
+def _agreed(flags: list[bool], group: Any) -> list[bool]:
+    """The first worker's flags, on every worker, since their clocks differ."""
+    if group is None:
+        return flags
+    distributed.broadcast(shared := torch.tensor(flags), 0, group)
+    return shared.tolist()
+
+
+def _store_checkpoint(job: Job, metrics: dict[str, Any], files: dict[str, bytes] | None) -> None:
+    """The `Report` for training without Ray. Older checkpoints go once the new one is whole."""
+    if files:
+        older = (folder := job.work / "checkpoints").children()
+        (latest := folder / f"{metrics['step']:012}").write(files)
+        for each in set(older) - {latest}:
+            each.delete()
 
 
 def _seed(*keys: int) -> None:
@@ -80,6 +114,7 @@ def _seed(*keys: int) -> None:
 
 
 def _evaluate(learner: Learner, held_out: Batches, rank: int, done: float) -> dict[str, float]:
+    """The objective's figures on the held-out images, without augmentation."""
     job, model = learner.job, learner.objective.eval()
     _seed(job.seed, rank, 0)  # The same masks every epoch.
     size = max(job.recipe.batch_size // job.recipe.accumulate, job.workers)
@@ -104,6 +139,7 @@ def _figures(learner: Learner, passes: Iterable[Outputs]) -> dict[str, float]:
 
 
 def _gathered(found: dict[str, str], job: Job) -> dict[str, str]:
+    """The union of every worker's dictionary."""
     if job.workers == 1:
         return found
     everyone: list[Any] = [None] * job.workers

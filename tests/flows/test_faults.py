@@ -14,7 +14,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from prefect import flow, task
+from prefect import flow
 from typer.testing import CliRunner
 
 import running
@@ -22,7 +22,7 @@ from mood.flows.cli import app, commands
 from mood.flows.training import train
 from mood.infra.tracking import liveness
 from mood.infra.workspace import pruning
-from mood.tasks.options import RETRIED
+from mood.tasks.step import step
 from ood_models.errors import UserError
 from ood_models.serving.batch import score_files
 from ood_models.settings import ScoreSettings
@@ -35,16 +35,18 @@ SAVED = Path(__file__).parents[1] / "formats/1/detector"
 
 
 @pytest.mark.services
-def test_passing_faults_are_retried_and_mistakes_are_not(services):
+def test_passing_faults_are_retried_and_mistakes_are_not(services, monkeypatch):
+    monkeypatch.setattr("mood.tasks.step.RETRY_SECONDS", 0)
+
     def attempts(error):
         made = []
 
-        @task(**RETRIED | {"retry_delay_seconds": 0})
+        @step
         def fails():
             made.append(error)
             raise error
 
-        flow(lambda: fails(return_state=True))(return_state=True)
+        flow(lambda: fails())(return_state=True)
         return len(made)
 
     errors = ConnectionError(), UserError("no"), OSError(errno.ENOSPC, "full")
@@ -119,7 +121,7 @@ def test_pruning_spares_results_the_users_files_and_a_running_job(store, monkeyp
     kept = [Artifact(store, key) for key in (f"runs/{name}", f"networks/{name}", "features/mine")]
     for artifact in (*kept, cached := Artifact(store, f"features/{name}/shard")):
         artifact.write({"a.json": b"0" * 1000})
-    with liveness.alive("a"), pytest.raises(UserError, match="A run is using"):
+    with liveness.heartbeat("a"), pytest.raises(UserError, match="A run is using"):
         pruning.prune()
     assert pruning.prune(older_than_days=1) == 0
     before = pruning.sizes()["features"]

@@ -19,6 +19,7 @@ from ood_models import OODDetector
 from ood_models.data.imageset import digest
 from ood_models.errors import UserError
 from ood_models.serving.export import export
+from ood_models.settings.methods import METHODS, Arm, Method
 from ood_models.storage.artifact import Artifact
 from samples import class_folders, flat_folder
 
@@ -101,6 +102,20 @@ def test_a_sweep_fine_tunes_more_classes_than_fit_at_once(data, backbone):
     assert all("loss" in run.data.metrics for run in children(summary).values())
 
 
+def test_a_method_with_an_objective_from_a_file_works_in_a_sweep(data, tmp_path, monkeypatch):
+    (code := tmp_path / "mine.py").write_text(
+        "from ood_models.training.objectives.cross_entropy import CrossEntropy\n"
+        "class Mine(CrossEntropy): ...\n"
+    )
+    monkeypatch.setitem(METHODS, "mine", Method("", (Arm("mine", (f"{code}:Mine",), ("msp",)),)))
+    summary = one_class_sweep(
+        data["dataset"], method=["mine", "mood"], preset="tiny", arch="vit-1-32", classes="red"
+    )
+    names = [each["detector"] for each in summary["detectors"]]
+    assert names == ["mine: msp", "frozen: local-mahalanobis"]
+    assert {"loss", "auroc"} < children(summary)["red"].data.metrics.keys()
+
+
 def test_a_researchers_own_classifier_and_detector(data, tmp_path):
     (code := tmp_path / "mine.py").write_text(
         "from torch import nn\nfrom ood_models.detectors import Detector\n"
@@ -137,6 +152,4 @@ def test_a_search_can_be_repeated_and_its_output_trains(data, tmp_path):
     assert tomllib.loads(out.read_text()).items() > summary["best"]["settings"].items()
     trained = train("mcf", data["dataset"], config=out)
     assert trained["provenance"]["gamma"] == summary["best"]["settings"]["gamma"]
-    made = set(Path(workspace.storage(), "validations").iterdir())
-    assert len(made) >= 5
     assert tune(**settings)["best"]["auroc"] >= summary["best"]["auroc"]

@@ -16,7 +16,7 @@ WORDS = ("train", "finetune", "digits", "--preset", "tiny", "--epochs", "12", "-
 
 def saved_step(home):
     return max(
-        (int(p.parent.name) for p in home.glob("store/training/*/checkpoints/*/manifest.json")),
+        (int(p.parent.name) for p in home.glob("store/training/*/*/*/manifest.json")),
         default=0,
     )
 
@@ -42,3 +42,31 @@ def test_a_killed_worker_and_then_driver_cost_only_the_steps_since_the_checkpoin
     assert (resumed / "model.safetensors").read_bytes() == (
         whole / "model.safetensors"
     ).read_bytes()
+
+
+def test_a_search_stops_a_trial_early_and_continues_after_a_kill(tmp_path):
+    words = ["tune", "mcf", "digits", "--arch", "wrn-10-1", "--epochs", "16", "--trials", "4"]
+    words += ["--batch-size", "32", "--save-every", "1"]
+    process = running.start(tmp_path, *words, output=(output := tmp_path / "output"))
+    try:
+        wait_until(lambda: "epoch 4" in output.read_text() or process.poll() is not None)
+    finally:
+        process.kill()
+    assert process.wait() == -signal.SIGKILL, output.read_text()
+    wait_until(lambda: not processes_of(tmp_path))
+    started = {path.name for path in tmp_path.glob("store/training/*")}
+
+    summary = mood_json(tmp_path, *words)
+    assert min(each["epochs"] for each in summary["trials"]) < summary["best"]["epochs"] == 16
+    assert len({each["settings"]["lr"] for each in summary["trials"]}) == 4
+    finished = {path.parent.name: path for path in tmp_path.glob("store/networks/*/history.json")}
+    assert len(finished.keys() | {path.name for path in tmp_path.glob("store/training/*")}) == 4
+    assert any(json.loads(finished[k].read_text())["continued_from"] for k in started & {*finished})
+
+
+def test_a_failed_trial_ends_as_failed(tmp_path):
+    words = "tune", "cross-entropy:optimizer=sgd", "digits", "--preset", "tiny", "--trials", "1"
+    done = running.mood(tmp_path, *words, "--lr", "1e30")
+    assert (done.returncode, "stopped being finite" in done.stderr) == (2, True)
+    runs = running.mlflow_client(tmp_path).search_runs(["1"])
+    assert [run.info.status for run in runs] == ["FAILED"] * 2

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from ood_models.data.sources.folders import list_folder
 from ood_models.features.embeddings import Features
 from ood_models.inference.runtime import choose_runtime
 
@@ -39,6 +40,10 @@ def class_folders(root, names=("red", "green", "blue"), train=24, test=10):
             for seed in seeds:
                 (root / split / name / f"{seed:04}.png").write_bytes(picture(kind, seed))
     return root
+
+
+def read_class_folders(root):
+    return list_folder(root).to_image_set(labelled=True)
 
 
 def flat_folder(folder, kind, count, first=2000):

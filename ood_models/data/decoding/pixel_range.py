@@ -19,7 +19,7 @@ HEADROOM = 0.25  # On each side, as a share of the span of the training values.
 RESCALED_WHITES = (65535, 65280, 16383, 16320, 4095, 4080, 1023, 1020, 255, 1)
 
 
-def learn_range(images: ImageSet) -> PixelRange:
+def estimate_pixel_range(images: ImageSet) -> PixelRange:
     """Estimate the (black, white) values with which to scale images that are not 8-bit.
 
     The range covers a sample of `images`, ignoring outlying pixels and images, with headroom on

@@ -42,7 +42,7 @@ def list_split(
             unlabelled.append(listing)
         elif unlabelled:
             note = f"{path_text(root.name)} has no test labels, so its val split is read."
-            return listing.noted(note)
+            return listing.with_notes(note)
         else:
             return listing
     return unlabelled[0]
@@ -57,14 +57,14 @@ def _listings(
     notes = skipped_note(root, unread, "in no split")
     if named := [split for split in wanted if split in layout.places]:
         for split in named:
-            listing = read(layout.places[split]).noted(*notes)
+            listing = read(layout.places[split]).with_notes(*notes)
             yield listing.part(split) if split in listing.marked else _use_as_split(listing, split)
         return
     # One table may hold every split, and a train.csv may mark some of its rows as val.
     place = layout.places.get("train") if layout.places else _unsplit_place(root)
     if place == root and root.is_dir() and not (allow_unsplit or holds_images(root)):
         place = None
-    whole = read(place).noted(*notes) if place else None
+    whole = read(place).with_notes(*notes) if place else None
     name = wanted[0]
     if whole and (marked := [split for split in wanted if split in whole.marked]):
         yield from map(whole.part, marked)
@@ -90,7 +90,9 @@ def _use_as_split(listing: Listing, split: str) -> Listing:
             f"{list_names(mark or 'blank' for mark in marked)}. Mark each as train, val or test."
         )
     if marked and marked[0] in SPLITS:
-        return listing.noted(f"All of {listing.origin.name} is marked {marked[0]}, and is read.")
+        return listing.with_notes(
+            f"All of {listing.origin.name} is marked {marked[0]}, and is read."
+        )
     return listing
 
 

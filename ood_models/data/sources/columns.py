@@ -47,7 +47,7 @@ def apply_columns(listing: Listing, table: Table, unread: Iterable[str] = ()) ->
         listing = replace(listing, groups=np.array(names, object))
 
     if unused := [*(column for column in table if column not in used), *unread]:
-        return listing.noted(
+        return listing.with_notes(
             f"These columns of {listing.origin.name} are not used: {list_names(unused, 100)}. "
             "Those named label, group and split would be."
         )

@@ -12,7 +12,7 @@ import pooch
 
 from ood_models.errors import UserError
 from ood_models.progress import Advance, Progress, silent
-from ood_models.storage.destination import staging, writing_to
+from ood_models.storage.destination import explain_write_errors, staging
 
 RETRY_SECONDS = (1, 4, 15)
 
@@ -60,7 +60,7 @@ class Download:
             with (
                 progress(f"Unpacking {self.name}", None),
                 staging(unpacked, wait=True) as work,
-                writing_to(unpacked),
+                explain_write_errors(unpacked),
             ):
                 if not unpacked.is_dir():  # Another command may have been quicker.
                     shutil.rmtree(partial := work / "all", ignore_errors=True)

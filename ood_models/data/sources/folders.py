@@ -55,11 +55,6 @@ def holds_images(folder: Path) -> bool:
     return any(p.suffix.lower() == ".parquet" or is_image_file(p) for p in files_below(folder))
 
 
-def read_class_folders(root: Path) -> ImageSet:
-    """The labelled images in `root/<class>/**/<image>`."""
-    return list_folder(root).to_image_set(labelled=True)
-
-
 def list_folder(root: Path) -> Listing:
     """List images by class folder or, if any lie directly in `root`, all without labels."""
     content = list_dir(root)
@@ -85,7 +80,7 @@ def list_classes(root: Path, classes: Mapping[str, Path], passed: Sequence[Path]
         raise UserError(" ".join((f"{root} holds no images.", *notes)))
     ids = [path_text(path.relative_to(root.parent).as_posix()) for path in paths]
     labels = np.repeat(np.arange(len(found)), [len(group) for group in found.values()])
-    images = file_set(paths, ids, labels, tuple(found)).noted(*notes)
+    images = file_set(paths, ids, labels, tuple(found)).with_notes(*notes)
     return Listing(root, class_name(root.name), images, lambda *_: "", _marked_splits(paths))
 
 

@@ -30,9 +30,9 @@ class Listing:
     split_error: str = ""  # why `splits` cannot be trusted
     all_or_no_labels: bool = False  # Typed by hand, so that a missing label is a slip.
 
-    def noted(self, *notes: str) -> Self:
+    def with_notes(self, *notes: str) -> Self:
         """A copy with more notes for the user."""
-        return replace(self, images=self.images.noted(*notes))
+        return replace(self, images=self.images.with_notes(*notes))
 
     @property
     def marked(self) -> list[str]:
@@ -65,7 +65,7 @@ class Listing:
         )
         groups = None if self.groups is None else self.groups[rows]
         part = replace(self, images=self.images.take(rows), splits=self.splits[rows], groups=groups)
-        return part if rows.all() else part.noted(note)
+        return part if rows.all() else part.with_notes(note)
 
     def to_image_set(self, labelled: bool = False) -> ImageSet:
         """The images with a class each and their groups applied.
@@ -85,7 +85,7 @@ class Listing:
             images = images.relabelled([name for name, n in images.counts().items() if n])
         if self.groups is None or not any(self.groups):
             return images
-        return images.grouped(self.groups.tolist())
+        return images.with_groups(self.groups.tolist())
 
 
 def to_labels(cells: Iterable[str], classes: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -29,18 +29,18 @@ def without_anomalous(images: ImageSet) -> ImageSet:
             f"{sum(counts[name] for name in left):,} images labelled {list_names(left)} are "
             "left out, since they are not normal. Rename the class if they are."
         )
-        images = images.only(kept).relabelled(kept).noted(note)
+        images = images.only(kept).relabelled(kept).with_notes(note)
     good = [name for name in kept if counts[name] and _leaf_key(name) in NORMAL]
     if good and (rest := [name for name in kept if counts[name] and name not in good]):
         note = (
             f"Images labelled {list_names(rest)} count as normal, like those labelled "
             f"{list_names(good)}."
         )
-        return images.noted(note)
+        return images.with_notes(note)
     return images
 
 
-def part_normal(
+def split_ood_and_normal(
     images: ImageSet, normal_classes: Collection[str], same_dataset: bool = False
 ) -> tuple[ImageSet, ImageSet]:
     """Split images that were given as OOD into (OOD, normal) by class name. Either may be empty.

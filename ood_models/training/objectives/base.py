@@ -1,36 +1,67 @@
-"""What the training loop optimises."""
+"""The base class of objectives. A new one is a file in this folder and a line in OBJECTIVES."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
+from ood_models.networks.network import Network
 from ood_models.storage.artifact import Artifact
 
 Outputs = dict[str, torch.Tensor]
 
 
 class Objective(nn.Module, ABC):
-    """A model with its loss, and any parameters that only the loss needs."""
+    """A backbone with its loss, and any parameters that only the loss needs."""
 
-    backbone: nn.Module
+    @dataclass(frozen=True, kw_only=True)
+    class Options:
+        """The objective's own typed options, which a recipe sets as `name:option=value`."""
+
+    views: ClassVar[int] = 1  # how many independently augmented copies of each image it takes
+    supervised: ClassVar[bool] = False  # whether it needs labels
+    needs_tokenizer: ClassVar[bool] = False
+    stored_in: ClassVar[str] = "networks"  # the part of the store that `save` writes to
+    search_ranges: ClassVar[dict[str, tuple[float, float]]] = {}  # options that `mood tune` tries
+
+    def __init__(self, network: Network, backbone: nn.Module, options: Any) -> None:
+        super().__init__()
+        self.network, self.backbone, self.options = network, backbone, options
+
+    @classmethod
+    def of(
+        cls, network: Network, backbone: nn.Module, options: Any, tokenizer: Artifact | None
+    ) -> Self:
+        """Build it for a job. `network.classes` are the training images' classes."""
+        return cls(network, backbone, options)
+
+    @classmethod
+    def check(cls, network: Network) -> None:
+        """Refuse a network that it cannot train, before any work starts."""
 
     @abstractmethod
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:
-        """`loss` and any other figures, each with a row for every image.
+        """`loss` and any other figures, each with a row for each of the N images.
 
-        `pixels` are floats from 0 to 255, and `done` is the share of the run that has passed.
+        `pixels` are (views·N, 3, size, size) floats from 0 to 255, one whole view after another.
+        `done` is the share of the run that has passed.
         """
 
-    @abstractmethod
-    def save(self, artifact: Artifact, seen: Collection[str], more: Mapping[str, bytes]) -> None:
-        """Write what the stage was trained to make."""
+    def features(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The backbone's (N, d) float32 outputs for such pixels."""
+        return self.backbone(self.network.preprocessing.normalise(pixels)).float()
 
     def own_optimizers(self) -> list[torch.optim.Optimizer]:
-        """For parameters that the recipe's optimiser and schedule must leave alone."""
+        """Optimisers for the parameters that the recipe's optimiser and schedule must not touch."""
         return []
 
     def figures(self, means: Outputs) -> dict[str, float]:
-        """From the outputs' means over many images to what is logged."""
+        """What is logged, from the outputs' means over many images."""
         return {name: float(mean) for name, mean in means.items()}
+
+    def save(self, artifact: Artifact, seen: Collection[str], more: Mapping[str, bytes]) -> None:
+        """Store the trained network, the digests of the images `seen`, and `more` files."""
+        self.network.save(artifact, self.backbone, None, seen, more)

@@ -1,30 +1,22 @@
 """Masked image modelling as BEiT does it: predict the visual token of each hidden patch."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
-from timm.models import Beit, VisionTransformer
 from torch import nn
 from torch.nn import functional
 
 from ood_models.errors import UserError
 from ood_models.networks.network import Network
+from ood_models.settings.recipes import check_range
 from ood_models.storage.artifact import Artifact
 from ood_models.training.objectives.base import Objective, Outputs
-from ood_models.training.objectives.tokenizer import Tokenizer
+from ood_models.training.objectives.tokenizer import Tokenizer, patch_size
 
 BLOCKS, WIDEST = 24, 1 / 0.3
 SMALLEST_BLOCK, LARGEST_BLOCK = 0.2, 0.7  # shares of the masked patches
-
-
-def patch_size(backbone: nn.Module) -> int:
-    if not isinstance(backbone, VisionTransformer | Beit):
-        raise UserError(
-            f"Masked image modelling needs a ViT or a BEiT, not a {type(backbone).__name__}."
-        )
-    return backbone.patch_embed.patch_size[0]
 
 
 def block_masks(images: int, grid: int, ratio: float, device: torch.device) -> torch.Tensor:
@@ -47,22 +39,38 @@ def block_masks(images: int, grid: int, ratio: float, device: torch.device) -> t
 
 
 class MaskedTokens(Objective):
-    """The mask token and the token head are ours, so any ViT can be pre-trained, or go on being."""
+    """Cross-entropy on the hidden patches' tokens. It adds its own mask token, so any ViT works."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Options(Objective.Options):
+        mask_ratio: float = 0.4
+
+        def __post_init__(self) -> None:
+            check_range(self, "mask_ratio", most=1, zero=False)
+
+    needs_tokenizer, check = True, Tokenizer.check
 
     def __init__(
-        self, network: Network, backbone: nn.Module, tokenizer: Tokenizer, ratio: float
+        self, network: Network, backbone: nn.Module, options: Any, tokenizer: Tokenizer
     ) -> None:
-        super().__init__()
-        self.network, self.backbone, self.ratio = network, backbone, ratio
+        super().__init__(network, backbone, options)
         self.tokenizer = tokenizer.requires_grad_(False)
         self.grid = network.preprocessing.size // patch_size(backbone)
         width: Any = backbone.embed_dim
         self.mask_token = nn.Parameter(torch.zeros(width))
         self.head = nn.Linear(width, tokenizer.vocabulary)
 
+    @classmethod
+    def of(
+        cls, network: Network, backbone: nn.Module, options: Any, tokenizer: Artifact | None
+    ) -> Self:
+        if tokenizer is None:
+            raise UserError("Masked image modelling needs a tokenizer.")
+        return cls(network, backbone, options, Tokenizer.load(tokenizer, backbone))
+
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:
         vit: Any = self.backbone
-        masked = block_masks(len(pixels), self.grid, self.ratio, pixels.device)
+        masked = block_masks(len(pixels), self.grid, self.options.mask_ratio, pixels.device)
         hidden = pixels.new_zeros(len(pixels), self.grid**2, dtype=torch.bool)
         hidden.scatter_(1, masked, True)
 
@@ -88,6 +96,3 @@ class MaskedTokens(Objective):
         """`commonest_token` is the accuracy of always guessing that one."""
         commonest = means.pop("usage").max()
         return super().figures(means | {"commonest_token": commonest})
-
-    def save(self, artifact: Artifact, seen: Collection[str], more: Mapping[str, bytes]) -> None:
-        self.network.save(artifact, self.backbone, None, seen, more)

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load, save
+from timm.models import Beit, VisionTransformer
 from torch import nn
 from torch.nn import functional
 
-from ood_models.storage.artifact import Artifact, json_bytes
+from ood_models.errors import UserError
+from ood_models.networks.network import Network
+from ood_models.settings.recipes import check_range
+from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
 from ood_models.training.objectives.base import Objective, Outputs
 
 ABOUT, WEIGHTS = "tokenizer.json", "tokenizer.safetensors"
@@ -18,7 +23,18 @@ KL_WEIGHT = 1e-4
 CODE_WIDTH, SHARPNESS = 8, 20.0
 
 
+def patch_size(backbone: nn.Module) -> int:
+    """The side of a ViT's or a BEiT's patches. Other networks are refused."""
+    if not isinstance(backbone, VisionTransformer | Beit):
+        raise UserError(
+            f"Masked image modelling needs a ViT or a BEiT, not a {type(backbone).__name__}."
+        )
+    return backbone.patch_embed.patch_size[0]
+
+
 class _Residual(nn.Sequential):
+    """Two convolutions, added to their input."""
+
     def __init__(self, width: int, side: int) -> None:
         super().__init__(
             nn.GELU(),
@@ -39,8 +55,17 @@ class Tokenizer(Objective):
     Logits are cosines to a few-dimensional codebook, without which most tokens go unused.
     """
 
+    @dataclass(frozen=True, kw_only=True)
+    class Options(Objective.Options):
+        vocabulary: int = 512
+
+        def __post_init__(self) -> None:
+            check_range(self, "vocabulary", zero=False)
+
+    stored_in = "tokenizers"
+
     def __init__(self, patch: int, vocabulary: int) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # Its backbone is its own encoder, not the network's.
         self.patch, self.vocabulary, width = patch, vocabulary, 16 * min(max(patch, 4), 16)
         self.backbone = nn.Sequential(
             nn.Conv2d(3, width, patch, patch), _Residual(width, 1), nn.Conv2d(width, CODE_WIDTH, 1)
@@ -53,8 +78,18 @@ class Tokenizer(Objective):
             nn.PixelShuffle(patch),
         )
 
+    @classmethod
+    def of(
+        cls, network: Network, backbone: nn.Module, options: Any, tokenizer: Artifact | None
+    ) -> Self:
+        return cls(patch_size(backbone), options.vocabulary)
+
+    @classmethod
+    def check(cls, network: Network) -> None:
+        patch_size(network.build())
+
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
-        """(N, vocabulary, rows, columns)."""
+        """(N, vocabulary, rows, columns) logits for each patch."""
         patches = functional.normalize(self.backbone(pixels / 127.5 - 1).float())
         with torch.autocast(pixels.device.type, enabled=False):
             return SHARPNESS * functional.conv2d(patches, self._codes[..., None, None])
@@ -85,7 +120,16 @@ class Tokenizer(Objective):
         artifact.write({WEIGHTS: save(state), ABOUT: json_bytes(about), **more})
 
     @classmethod
-    def load(cls, artifact: Artifact) -> Self:
-        tokenizer = cls(**artifact.read_json(ABOUT))
-        tokenizer.load_state_dict(load(artifact.read(WEIGHTS)))
+    def load(cls, artifact: Artifact, backbone: nn.Module) -> Self:
+        """A trained tokenizer, whose patches must be the size of `backbone`'s."""
+        try:
+            tokenizer = cls(**artifact.read_json(ABOUT))
+            tokenizer.load_state_dict(load(artifact.read(WEIGHTS)))
+        except MissingArtifact as error:
+            raise UserError(f"Not a tokenizer from `mood train tokenizer`: {error}.") from error
+        if tokenizer.patch != patch_size(backbone):
+            raise UserError(
+                f"The tokenizer's patches are {tokenizer.patch} px and the backbone's "
+                f"{patch_size(backbone)} px. Train a tokenizer with this backbone."
+            )
         return tokenizer

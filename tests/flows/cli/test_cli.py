@@ -150,6 +150,7 @@ class TestEmbeddedSweep:
     def test_a_repeat_extracts_nothing_and_prints_a_clean_table(self, ran):
         done = mood(ran.home, *ran.words)
         assert "All features were cached" in done.stderr
+        assert done.stderr.count("Reading") == 1  # The job is planned once.
         assert all(name in done.stdout for name in NAMES)
         assert f"AUROC {100 * ran.summary['mean_auroc']:.2f}%" in done.stdout
         assert "INFO" not in done.stdout + done.stderr

@@ -1,13 +1,14 @@
 """How many networks train at once."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from mood.infra.cluster import memory
-from mood.tasks.training import Trainer
+from mood.tasks.training import jobs_at_once
 from ood_models.inference.runtime import Hardware, Runtime
-from ood_models.networks.resolve import describe, random_network
+from ood_models.networks.resolve import random_network, untrained_network
 from ood_models.settings.recipes import Recipe
 
 GB = 10**9
@@ -29,14 +30,15 @@ def test_a_limit_on_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, cont
 
 
 def test_fewer_train_at_once_in_less_memory_or_with_larger_batches(store, monkeypatch):
-    network = random_network(describe("wrn-10-1"), 0, store)
-    trainer = Trainer(Hardware(Runtime("cpu", "float32"), cpus=16, gpus=0), 1, 60)
+    network = random_network(untrained_network("wrn-10-1"), 0, store)
+    hardware = Hardware(Runtime("cpu", "float32"), cpus=16, gpus=0)
+    plan = SimpleNamespace(hardware=hardware, workers=1, network=network)
 
     def at_once(free, *recipes):
         monkeypatch.setattr(memory, "available", lambda: free * GB)
-        return trainer.at_once(10, [(recipe, network) for recipe in recipes])
+        return jobs_at_once(plan, 10, recipes)
 
-    small, large = (Recipe(loss="focal", batch_size=size) for size in (16, 16_000))
+    small, large = (Recipe.of("focal", batch_size=size) for size in (16, 16_000))
     assert [at_once(free, small) for free in (64, 7, 1)] == [4, 2, 1]
     assert at_once(16, small, large) == 1
     assert at_once(16, replace(large, accumulate=1000)) == 4

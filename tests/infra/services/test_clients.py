@@ -54,7 +54,7 @@ def test_only_our_own_prefect_is_sent_the_secret(server, named, served_by_up, gi
     url = f"{server.url}/api"
     given, sent = (workspace.secret() if each == "secret" else each for each in (given, sent))
     os.environ |= {"PREFECT_API_URL": url} if named else {}
-    up = nullcontext() if served_by_up is None else prefect_server.announced(url, served_by_up)
+    up = nullcontext() if served_by_up is None else prefect_server.publish_api(url, served_by_up)
     with up, temporary_settings({PREFECT_API_AUTH_STRING: given}), prefect_server.prefect_api():
         assert os.environ.get("PREFECT_API_AUTH_STRING") == sent
     assert {header for _, header in server.seen} == {

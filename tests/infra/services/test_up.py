@@ -157,5 +157,5 @@ def test_a_server_out_of_reach_is_blamed_on_whatever_named_it(tmp_path, monkeypa
     words = tmp_path, "sweep", "digits", "--backbone", backbone
     assert "unset PREFECT_API_URL" in running.mood(*words, PREFECT_API_URL=url).stderr
     monkeypatch.setenv("MOOD_HOME", str(tmp_path))
-    with prefect_server.announced(url, ours=True):
+    with prefect_server.publish_api(url, ours=True):
         assert "`mood up` is using this workspace" in running.mood(*words).stderr

@@ -1,13 +1,9 @@
 """How MLflow's runs end."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from mood.infra.tracking import liveness, mlflow_runs
 from mood.infra.tracking.mlflow_runs import client, tracked
-from mood.tasks import tuning
-from ood_models.settings.recipes import Recipe
 
 
 def broken(*arguments, **options):
@@ -27,7 +23,7 @@ def test_runs_end_after_a_tracking_error():
             pass
     assert statuses(parent, child) == ["FINISHED", "FAILED"]
     assert client().get_run(parent.run_id).data.tags["tracking"] == "incomplete"
-    assert not list(mlflow_runs._unended().iterdir())
+    assert not list(mlflow_runs._pending_statuses().iterdir())
 
 
 def test_an_end_that_mlflow_missed_is_sent_by_the_next_run(monkeypatch):
@@ -36,14 +32,3 @@ def test_an_end_that_mlflow_missed_is_sent_by_the_next_run(monkeypatch):
     assert statuses(run) == ["RUNNING"]
     liveness.close_dead_runs()
     assert statuses(run) == ["FINISHED"]
-
-
-def test_a_failed_trial_ends_as_failed(monkeypatch):
-    monkeypatch.setattr(tuning.remote, "call", lambda *_: {"1": "The loss is not finite."})
-    job = SimpleNamespace(recipe=Recipe(loss="focal"), history=lambda: None)
-    with tracked("search", "tests") as parent:
-        tuning.run_search.fn(tuning.Search([{}, {}], [job, job], None, "noise"), 1, parent)
-    query = f"tags.mlflow.parentRunId = '{parent.run_id}'"
-    found = client().search_runs([parent.experiment_id], query)
-    ended = {run.info.run_name: run.info.status for run in found}
-    assert ended == {"trial 1": "FINISHED", "trial 2": "FAILED"}

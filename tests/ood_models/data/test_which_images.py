@@ -19,7 +19,7 @@ from ood_models.data.datasets import (
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.catalog import IMAGENET30
 from ood_models.data.sources.folders import file_set
-from ood_models.data.sources.verdicts import part_normal
+from ood_models.data.sources.verdicts import split_ood_and_normal
 from ood_models.errors import UserError
 from samples import SHARED, encode, needs_real_data, picture, write_parquet
 
@@ -158,13 +158,13 @@ def test_imagenet30_is_cut_from_parquet(tmp_path, form):
 )
 def test_normal_classes_among_ood_images(trained, given, normal):
     images = file_set(given, given, np.arange(len(given)), given)
-    ood, found = part_normal(images, trained)
+    ood, found = split_ood_and_normal(images, trained)
     assert (list(found.ids), list(ood.ids)) == (normal, [n for n in given if n not in normal])
 
 
 def test_numbers_match_within_one_dataset():
     images = file_set(["a", "b"], ["a", "b"], np.arange(2), ["0", "1"])
-    assert list(part_normal(images, ["0"], same_dataset=True)[1].ids) == ["a"]
+    assert list(split_ood_and_normal(images, ["0"], same_dataset=True)[1].ids) == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_numbers_match_within_one_dataset():
     ],
 )
 def test_a_normal_folder_counts_at_any_depth(tmp_path, good, other):
-    ood, normal = part_normal(open_images(make(tmp_path, good + other), TEST), ["photos"])
+    ood, normal = split_ood_and_normal(open_images(make(tmp_path, good + other), TEST), ["photos"])
     assert (names(normal, tmp_path), names(ood, tmp_path)) == (good, other)
 
 
@@ -184,5 +184,5 @@ def test_a_normal_folder_counts_at_any_depth(tmp_path, good, other):
 def test_the_bottles_good_test_images_are_normal():
     bottle = SHARED / "inspection/bottle"
     train = open_images(Source.at(str(bottle)), TRAIN)
-    parts = part_normal(open_images(Source.at(str(bottle / "test")), TEST), train.classes)
+    parts = split_ood_and_normal(open_images(Source.at(str(bottle / "test")), TEST), train.classes)
     assert (len(train), *map(len, parts), len(read_path(bottle))) == (209, 63, 20, 292)

@@ -31,14 +31,14 @@ def real(tmp_path_factory):
     network = import_classifier(NAME, weights, STEPS, list(map(str, range(1000))), store)
     images = data.test.first_per_class(10)
 
-    def features(images, network):
-        extract([images], network, EXACT, store)
-        return read_features(images, [network], EXACT, store).features
+    def features(images, network, readout="pooled"):
+        extract([images], network, EXACT, store, readouts=[readout])
+        return read_features(images, [network], EXACT, store, readout).features
 
     return SimpleNamespace(
         train=features(data.train, network),
         test=features(images, network),
-        moved=features(images, replace(network, perturbation=make_detector("odin").perturbation)),
+        moved=features(images, network, make_detector("odin").readout),
         model=timm.create_model(NAME, pretrained=True).eval(),
         inputs=STEPS.normalise(STEPS.read(images.encoded())[0]),
     )

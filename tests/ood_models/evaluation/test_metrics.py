@@ -6,7 +6,7 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from ood_models.evaluation import metrics
-from ood_models.evaluation.measured import Measurement, over_seeds
+from ood_models.evaluation.measured import Measurement, mean_over_seeds
 
 scores = st.lists(st.integers(-20, 20), min_size=1, max_size=60).map(np.array)
 
@@ -27,13 +27,13 @@ def test_intervals_cover_the_truth_with_few_images_and_few_mistakes(count, truth
 
 def test_the_two_fpr95_conventions_are_not_mirrored():
     normal, ood = np.arange(1.0, 101), np.array([20.5] * 10 + [200.0] * 90)
-    found = metrics.separation(normal, ood)
+    found = metrics.aupr_and_fpr95(normal, ood)
     assert metrics.auroc(normal, ood) == pytest.approx(0.92)
     assert (found["fpr95"], found["fpr95_ood"]) == pytest.approx((0.10, 0.80))
 
 
 def test_the_two_auprs_are_not_swapped():
-    found = metrics.separation(np.ones(90), np.ones(10))
+    found = metrics.aupr_and_fpr95(np.ones(90), np.ones(10))
     assert (found["aupr_in"], found["aupr_out"]) == pytest.approx((0.9, 0.1))
     assert metrics.auroc(np.ones(90), np.ones(10)) == 0.5
 
@@ -51,7 +51,7 @@ def test_auroc_is_scikit_learns(normal, ood):
 @given(scores, scores)
 def test_fpr95_is_the_ood_share_under_the_lowest_threshold_that_keeps_95_percent(normal, ood):
     threshold = min(t for t in normal if (normal <= t).sum() * 100 >= 95 * len(normal))
-    assert metrics.separation(normal, ood)["fpr95"] == pytest.approx(np.mean(ood <= threshold))
+    assert metrics.aupr_and_fpr95(normal, ood)["fpr95"] == pytest.approx(np.mean(ood <= threshold))
 
 
 def test_bootstrap_spread_is_delongs():
@@ -80,6 +80,6 @@ def test_ood_classes_weigh_equally_in_auroc_and_pool_at_the_threshold():
 
 def test_several_seeds_give_a_sample_deviation():
     runs = [measure({"a": np.array([1.0, 3]), "b": np.array([x])}, "a", 2) for x in (2.0, 4.0)]
-    assert over_seeds(runs)["auroc"] == 0.75
-    assert over_seeds(runs)["auroc_sd"] == pytest.approx(0.5 / 2**0.5)
-    assert "auroc_sd" not in over_seeds(runs[:1])
+    assert mean_over_seeds(runs)["auroc"] == 0.75
+    assert mean_over_seeds(runs)["auroc_sd"] == pytest.approx(0.5 / 2**0.5)
+    assert "auroc_sd" not in mean_over_seeds(runs[:1])

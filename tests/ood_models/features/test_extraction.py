@@ -7,12 +7,11 @@ import pytest
 
 from ood_models.data.datasets import locate, open_dataset
 from ood_models.data.imageset import ImageSet
-from ood_models.data.sources.folders import read_class_folders
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError
 from ood_models.evaluation.metrics import auroc
 from ood_models.features import extraction
-from ood_models.features.embeddings import FeatureCache
+from ood_models.features.cache import FeatureCache
 from ood_models.features.extraction import extract, feature_cache
 from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import Runtime, choose_runtime
@@ -20,7 +19,15 @@ from ood_models.networks.resolve import resolve_network
 from ood_models.settings import DEFAULT_BACKBONE
 from ood_models.storage import spill
 from ood_models.storage.artifact import Artifact
-from samples import SHARED, class_folders, encode, needs_real_data, picture, tiny_backbone
+from samples import (
+    SHARED,
+    class_folders,
+    encode,
+    needs_real_data,
+    picture,
+    read_class_folders,
+    tiny_backbone,
+)
 
 EXACT = Runtime("cpu", "float32")
 

@@ -30,13 +30,15 @@ def network():
 
 @given(st.integers(2, 200), st.integers(0, 99))
 def test_spreading_is_a_rotation_that_layer_norm_commutes_with(half, seed):
-    from ood_models.inference.openvino_blocks import spread
+    from ood_models.inference.openvino_blocks import rotate_channels
 
     width = 2 * half
     rows = 3 + torch.randn(5, width, generator=torch.Generator().manual_seed(seed))
-    norm, rotation = torch.nn.LayerNorm(width), spread(torch.eye(width))
+    norm, rotation = torch.nn.LayerNorm(width), rotate_channels(torch.eye(width))
     torch.testing.assert_close(rotation @ rotation.T, torch.eye(width))
-    torch.testing.assert_close(norm(spread(rows)), norm(rows) @ rotation, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        norm(rotate_channels(rows)), norm(rows) @ rotation, atol=1e-4, rtol=0
+    )
     assert rotation.abs().max() < 2 / width**0.5
 
 
@@ -59,9 +61,10 @@ def test_only_auto_takes_int8_and_only_where_it_was_validated(network, store):
         auto.precision,
     )
     assert feature_cache(store, network, auto) != feature_cache(store, network, exact)
+    odin = "perturbed:epsilon=0.001,temperature=1000"
+    assert feature_cache(store, network, auto, odin) == feature_cache(store, network, exact, odin)
     for other in (
         replace(network, fingerprint="fine-tuned"),
-        replace(network, perturbation=(0.001, 1000)),
         resolve_network(DEFAULT_BACKBONE, image_size=56),
     ):
         assert feature_cache(store, other, auto) == feature_cache(store, other, exact)

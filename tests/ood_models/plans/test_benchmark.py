@@ -6,9 +6,11 @@ import pytest
 
 from mood.flows.parameters import resolve
 from ood_models.data.datasets import locate
+from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.known_datasets import CIFAR10
 from ood_models.errors import UserError
 from ood_models.inference.runtime import Hardware, Runtime
+from ood_models.plans.base import Environment
 from ood_models.plans.benchmark import plan_benchmark
 from ood_models.settings import BenchmarkSettings
 from samples import class_folders, flat_folder
@@ -27,7 +29,8 @@ def plan(tmp_path, store, monkeypatch):
         settings = resolve(
             BenchmarkSettings, {"dataset": "./cifar10", "ood": "mine", "preset": "tiny"} | given
         )
-        return plan_benchmark(settings, partial(locate, downloads=tmp_path), TWO_CORES, store)
+        here = Environment(TWO_CORES, store, partial(locate, downloads=tmp_path))
+        return plan_benchmark(settings, here.find(settings.dataset), here)
 
     return make
 
@@ -46,17 +49,18 @@ def test_no_stage_sees_an_image_that_calibrates_or_tests(plan, tmp_path):
     for number, file in enumerate(tmp_path.glob("cifar10/*/*/*")):
         (tmp_path / f"mine/copy{number}.png").write_bytes(file.read_bytes())
     found = plan(stages="pretrain", pretrain_data="mine", ood="textures32", seed=[0, 1])
-    for parts in found.seeds.values():
-        assert set(parts.pretrain[0].digests) <= set(parts.train.digests)
-    first, second = found.seeds.values()
-    assert first.held_out.fingerprint != second.held_out.fingerprint
+    for start in found.starts.values():
+        earlier, last = (ImageSet.load(each.train) for each in (start.pretrain, start.images))
+        assert set(earlier.digests) <= set(last.digests)
+    first, second = found.starts.values()
+    assert first.images.held_out != second.images.held_out
     assert first.network.fingerprint != second.network.fingerprint
 
 
 def test_a_name_chooses_neither_network_nor_schedule(plan, tmp_path):
     (tmp_path / "cifar10").rename(tmp_path / "imagenette")
     found = plan(dataset="imagenette", method="dml", preset="default")
-    assert (found.seeds[0].network.name, found.recipes["cross-entropy"].epochs) == ("wrn-40-2", 200)
+    assert (found.network.name, found.recipes["cross-entropy"].epochs) == ("wrn-40-2", 200)
 
 
 def test_imagenet_labels_in_an_ood_set_are_a_marked_leak(plan, tmp_path):
@@ -71,15 +75,22 @@ def test_id_classes_among_the_ood_images_are_left_out(plan, tmp_path):
     flat_folder(tmp_path / "other/red", 0, 2)
     flat_folder(tmp_path / "other/yellow", 3, 3)
     found = plan(ood="other")
-    assert (len(found.ood["other"]), "left out as ID classes: red" in found.notes[0]) == (3, True)
+    assert (
+        len(ImageSet.load(found.images.tests["other"])),
+        "left out as ID classes: red" in found.notes[0],
+    ) == (3, True)
 
 
 def test_methods_and_studies_are_arms_of_one_flow(plan):
     both = plan(method=["dml-plus", "dml"], detector=["dml-plus", "msp"])
     assert [arm.detectors for arm in both.arms] == [("dml-plus", "msp"), ("msp",)]
-    table = {(r.loss, r.head) for r in plan(method="loss-study").recipes.values()}
+    table = {(r.loss, r.options.head) for r in plan(method="loss-study").recipes.values()}
     assert len(table) == 6
-    assert {r.gamma for r in plan(method="collapse-study").recipes.values()} == {1, 2, 3}
+    assert {r.values().get("gamma", 2) for r in plan(method="collapse-study").recipes.values()} == {
+        1,
+        2,
+        3,
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 import pytest
 
 from ood_models.data.datasets import Source
+from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.catalog import IMAGENET30
 from ood_models.errors import UserError
 from ood_models.inference.runtime import Hardware
+from ood_models.plans.base import Environment
 from ood_models.plans.sweep import plan_sweep
 from ood_models.settings import DEFAULT_BACKBONE, SweepSettings
 from samples import class_folders, picture, write_parquet
@@ -13,7 +15,8 @@ from samples import class_folders, picture, write_parquet
 def plan(tmp_path, backbone):
     def make(**settings):
         settings = {"backbone": str(backbone)} | settings
-        return plan_sweep(SweepSettings(**settings), Source("data", tmp_path), Hardware.here())
+        here = Environment(Hardware.here(), str(tmp_path / ".store"))
+        return plan_sweep(SweepSettings.of(**settings), Source("data", tmp_path), here)
 
     return make
 
@@ -21,8 +24,8 @@ def plan(tmp_path, backbone):
 def test_chosen_classes_are_fitted_and_every_class_is_tested(tmp_path, plan):
     class_folders(tmp_path, ("a", "b", "a,b"))
     found = plan(classes=("b,a",), train_per_class=20, test_per_class=4)
-    assert found.data.train.counts() == {"a": 20, "b": 20, "a,b": 0}
-    assert found.data.test.counts() == {"a": 4, "b": 4, "a,b": 4}
+    assert ImageSet.load(found.images.train).counts() == {"a": 20, "b": 20, "a,b": 0}
+    assert ImageSet.load(found.images.tests["id"]).counts() == {"a": 4, "b": 4, "a,b": 4}
     assert plan(classes=("a,b",)).classes == ("a,b",)
 
 
@@ -41,18 +44,26 @@ def test_a_class_of_too_few_distinct_images_is_named(tmp_path, plan):
         plan(detector=("knn:k=28",), classes=("blue",))
 
 
+def test_a_method_brings_its_networks_and_detectors(tmp_path, plan):
+    class_folders(tmp_path, train=30)
+    assert [(arm.recipes, arm.detectors) for arm in plan().arms] == [((), ("local-mahalanobis",))]
+    found = plan(method=["mood", "dml-plus"], detector=["knn", "dml-plus"])
+    assert [arm.detectors for arm in found.arms] == [("knn",), ("knn", "dml-plus")]
+    assert [recipe.loss for recipe in found.recipes.values()] == ["focal", "center"]
+
+
 def test_a_class_without_test_images_is_named(tmp_path, plan):
     (class_folders(tmp_path) / "test/red").rename(tmp_path / "test/Red")
     with pytest.raises(UserError, match="No test images for: red"):
         plan()
-    assert "Red" in plan(classes=("blue",)).data.test.classes
+    assert "Red" in ImageSet.load(plan(classes=("blue",)).images.tests["id"]).classes
 
 
 def test_imagenet_labels_are_a_marked_leak_on_imagenet30(tmp_path, plan):
     images = [picture(0, seed, 2) for seed in range(600)]
     for split in ("train", "test"):
         write_parquet(tmp_path / f"{split}.parquet", images, label=list(IMAGENET30) * 20)
-    assert not plan(backbone=DEFAULT_BACKBONE).label_leak
-    assert plan(backbone="resnet18.a1_in1k").label_leak
+    assert not plan(backbone=DEFAULT_BACKBONE).facts["label_leak"]
+    assert plan(backbone="resnet18.a1_in1k").facts["label_leak"]
     with pytest.raises(UserError, match="pre-training-only"):
         plan(preset="paper")

@@ -6,7 +6,7 @@ from PIL import Image
 from ood_models.data.sources.known_datasets import CIFAR10
 from ood_models.reports import figures
 from ood_models.reports.published import beside_benchmark, beside_sweep
-from ood_models.reports.tables import Table, exports, latex, markdown, percent
+from ood_models.reports.tables import Table, latex, markdown, percent, table_files
 
 FACTS = {"backbone": "net", "image_size": 224, "train_images": 50_000, "test_images": 10_000}
 
@@ -53,7 +53,9 @@ def test_names_stay_text_in_markdown_and_latex():
 
 
 def test_notes_go_with_every_exported_table():
-    files = exports([Table("t", ["a"], [["1"]])] * 2, {"headline": "h", "notes": ["Label leak."]})
+    files = table_files(
+        [Table("t", ["a"], [["1"]])] * 2, {"headline": "h", "notes": ["Label leak."]}
+    )
     assert [each.count(b"Label leak.") for each in files.values()] == [1, 2]
 
 

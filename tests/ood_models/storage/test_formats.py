@@ -43,8 +43,11 @@ def test_a_network_and_a_checkpoint_load(store):
         Runtime("cpu", "float32"),
     )
     shutil.copytree(FIRST / "checkpoints", (job.work / "checkpoints").location())
+    assert (
+        job.key == "1b4ec85967e768ae9bca94f7"
+    )  # Under which format 1 stored this job's checkpoints.
     learner = Learner(job, job.objective(network.classes))
-    assert learner.restore(10)[0] == 1
+    assert learner.restore(job.last_checkpoint())[0] == 1
     assert (learner.objective.head.arrays().weight == network.head().weight).all()
 
 

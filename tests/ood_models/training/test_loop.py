@@ -9,19 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load
 
-from ood_models.data.sources.folders import read_class_folders
 from ood_models.data.split import hold_out
 from ood_models.errors import UserError
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
-from ood_models.networks.resolve import describe, random_network
+from ood_models.networks.resolve import random_network, untrained_network
 from ood_models.settings.recipes import make_recipe
 from ood_models.training import batches
 from ood_models.training.batches import Order
 from ood_models.training.job import Job
 from ood_models.training.learner import Learner, rate
 from ood_models.training.loop import train
-from samples import class_folders
+from samples import class_folders, read_class_folders
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +31,7 @@ def images(tmp_path_factory):
 @pytest.fixture
 def job(images, store):
     def make(spec, arch="vit-2-32", precision="float32", images=images, store=store, **more):
-        network = random_network(describe(arch), 0, store)
+        network = random_network(untrained_network(arch), 0, store)
         recipe, runtime = make_recipe(spec, schedule="tiny"), Runtime("cpu", precision)
         return Job.of(recipe, network, *hold_out(images, 0, 0.95), store, runtime, **more)
 
@@ -47,7 +46,7 @@ def weights(job):
 
 
 def last(job):
-    return job.history()["points"][-1]
+    return job.result.read_json("history.json")["points"][-1]
 
 
 @pytest.mark.parametrize(
@@ -64,13 +63,19 @@ def test_each_objective_learns(job, spec, arch, precision):
     train(made := job(spec, arch, precision))
     assert last(made)["held_out_accuracy"] > 0.9
     network = Network.load(made.result)
-    assert (network.classes, network.head().kind) == (("blue", "green", "red"), made.recipe.head)
+    assert (network.classes, network.head().kind) == (
+        ("blue", "green", "red"),
+        made.recipe.options.head,
+    )
     assert len(network.seen()) == 3 * 28 - 19
 
 
 def test_masked_tokens_are_predicted_from_the_rest_of_the_image(job):
     train(tokens := job("tokenizer:epochs=15,augment=none"))
-    assert last(tokens)["held_out_error"] < tokens.history()["points"][0]["error"] / 5
+    assert (
+        last(tokens)["held_out_error"]
+        < tokens.result.read_json("history.json")["points"][0]["error"] / 5
+    )
     train(masked := job("pretrain:epochs=15,augment=none", tokenizer=tokens.result))
     assert last(masked)["held_out_accuracy"] > last(masked)["held_out_commonest_token"] + 0.2
     assert Network.load(masked.result).head() is None
@@ -96,7 +101,7 @@ def test_a_run_that_continues_is_the_run_that_never_stopped(job, spec, arch, tmp
         patch.setattr(Learner, "update", dies)
         train(stopped)
     assert torch.equal(weights(stopped), whole)
-    assert stopped.history()["continued_from"] == 7
+    assert stopped.result.read_json("history.json")["continued_from"] == 7
     assert not stopped.work.children()
 
 
@@ -124,7 +129,9 @@ def test_an_unreadable_image_is_named_and_a_one_way_head_refused(job, tmp_path):
     folder = class_folders(tmp_path / "data") / "train"
     (folder / "red/0000.png").write_bytes(b"")
     train(made := job("finetune", images=read_class_folders(folder)))
-    assert made.history()["unreadable"] == {"train/red/0000.png": "empty file"}
+    assert made.result.read_json("history.json")["unreadable"] == {
+        "train/red/0000.png": "empty file"
+    }
     with pytest.raises(UserError, match="one-way head"):
         job(
             "finetune",

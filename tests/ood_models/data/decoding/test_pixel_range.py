@@ -6,7 +6,7 @@ import torch
 
 from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.decoding.depth import BY_SAMPLE_TYPE
-from ood_models.data.decoding.pixel_range import learn_range
+from ood_models.data.decoding.pixel_range import estimate_pixel_range
 from ood_models.data.inputs import encode, encoded_images, separate_images
 from ood_models.data.sources.folders import file_set
 from ood_models.errors import UserError
@@ -28,7 +28,7 @@ def learn(tmp_path):
         paths = [tmp_path / str(number) for number in range(len(arrays))]
         for path, array in zip(paths, arrays, strict=True):
             path.write_bytes(encode(array))
-        return learn_range(file_set(paths, paths, np.zeros(len(paths), int), [""]))
+        return estimate_pixel_range(file_set(paths, paths, np.zeros(len(paths), int), [""]))
 
     return learned
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 from torch import nn
 
+from ood_models.errors import UserError
 from ood_models.networks.architectures import create
 from ood_models.networks.preprocessing import Preprocessing
-from ood_models.networks.resolve import describe, random_network
+from ood_models.networks.resolve import random_network, untrained_network
 from ood_models.settings.recipes import Situation, make_recipe
 from ood_models.training.augment import augment
-from ood_models.training.objectives.cross_entropy import Classification
 from ood_models.training.objectives.masked_tokens import MaskedTokens, block_masks
 from ood_models.training.objectives.tokenizer import Tokenizer
 
@@ -25,9 +25,10 @@ PIXELS = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0)) * 
 
 def objective(spec):
     torch.manual_seed(0)
-    network = replace(describe("wrn-10-1"), classes=("a", "b", "c"))
+    network = replace(untrained_network("wrn-10-1"), classes=("a", "b", "c"))
     backbone = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 5))
-    made = Classification(network, backbone, make_recipe(spec))
+    recipe = make_recipe(spec)
+    made = recipe.objective(network, backbone, recipe.options)
     rows = backbone(network.preprocessing.normalise(PIXELS)).detach().numpy()
     return made, rows, made.head.arrays().logits(rows)
 
@@ -76,8 +77,9 @@ def test_masks_are_blocks():
 
 
 def test_the_backbone_never_sees_a_masked_patch(store):
-    network = random_network(describe("vit-2-32"), 0, store)
-    made, pixels = MaskedTokens(network, network.build(), Tokenizer(4, 16), 0.4), PIXELS.clone()
+    network = random_network(untrained_network("vit-2-32"), 0, store)
+    made = MaskedTokens(network, network.build(), MaskedTokens.Options(), Tokenizer(4, 16))
+    pixels = PIXELS.clone()
     made(pixels.requires_grad_(), LABELS, 0)["loss"].sum().backward()
     unseen = (pixels.grad.abs().view(4, 3, 8, 4, 8, 4).sum((1, 3, 5)) == 0).sum((1, 2))
     assert unseen.tolist() == [26] * 4
@@ -99,7 +101,19 @@ def test_the_papers_schedules():
         (2e-3, 90, 0.85, 5)
     )
     dml = make_recipe("mnc", Situation(from_scratch=True, scale="imagenet"))
-    assert (dml.epochs, dml.batch_size, dml.omega_from * 90) == pytest.approx((90, 256, 50))
+    assert (dml.epochs, dml.batch_size, dml.options.omega_from * 90) == pytest.approx((90, 256, 50))
+
+
+def test_options_are_typed_and_belong_to_their_objective():
+    assert make_recipe("mcf:gamma=3", omega=1).options.gamma == 3
+    assert make_recipe("mcf:loss=center,omega=1").options.head == "cosine"
+    for spec, message in [
+        ("mnc:gamma=3", "Unknown option"),
+        ("mcf:gamma=high", "wrong kind of value"),
+        ("mcf:gamma=-1", "gamma must be 0 or more"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            make_recipe(spec)
 
 
 def test_a_wrns_dropout_drops_its_share_and_keeps_the_mean():
