@@ -24,7 +24,7 @@ from ood_models.settings import BenchmarkSettings
 from ood_models.settings.methods import Arm
 from ood_models.storage.artifact import Artifact
 
-Outcome = Network | Artifact | Exception
+Outcome = Network | Artifact | BaseException
 
 
 @entry_flow(BenchmarkSettings)
@@ -83,7 +83,7 @@ def evaluation(
     with mlflow_run(plan, title, parent, network=arm.name, seed=seed) as run:
         images, trained, extracted = plan.starts[seed].images, [], 0
         for network in networks:
-            if isinstance(network, Exception):
+            if isinstance(network, BaseException):
                 raise network
             trained.append(network)
         if plan.settings.own_classifier:  # Before the longer extraction of the training images.

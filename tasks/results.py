@@ -104,7 +104,7 @@ def publish(
 @step
 def aggregate(
     plan: SweepPlan | BenchmarkPlan,
-    outcomes: Sequence[tuple[str, ClassScores | Exception]],
+    outcomes: Sequence[tuple[str, ClassScores | BaseException]],
     run: Run,
     extracted: int = 0,
 ) -> Results:

@@ -22,7 +22,7 @@ LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 @dataclass(frozen=True)
-class Box:
+class _Box:
     """A task's or a subflow's result, as Prefect sees it."""
 
     value: Any
@@ -34,7 +34,9 @@ def _node(
     """The function under Prefect's `decorator`. A parameter `title` names each of its runs."""
     name = function.__name__.strip("_").replace("_", "-")
     options[run_name] = "{title}" if "title" in inspect.signature(function).parameters else name
-    boxed = decorator(name=name, **options)(wraps(function)(lambda *a, **k: Box(function(*a, **k))))
+    boxed = decorator(name=name, **options)(
+        wraps(function)(lambda *a, **k: _Box(function(*a, **k)))
+    )
     return wraps(function)(lambda *a, **k: boxed(*a, **k).value)
 
 

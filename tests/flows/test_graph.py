@@ -51,10 +51,11 @@ def flow_runs(summary):
 
 def test_every_class_follows_the_extraction_and_aggregation_follows_them_all(data, backbone):
     runs = flow_runs(one_class_sweep(data, backbone=backbone, detector=["knn", "mahalanobis"]))
+    classes = {f"one-class / {name}" for name in "012"}
     assert dict(graph(runs[""], 8)) == START | {
         "extract": {"plan-job"},
-        **dict.fromkeys("012", {"extract"}),
-        "aggregate": set("012"),
+        **{name: {"extract"} for name in classes},
+        "aggregate": classes,
         "report": {"aggregate"},
     }
     chain = [("fit", set()), ("calibrate", {"fit"}), ("score", {"calibrate"})]
@@ -64,8 +65,8 @@ def test_every_class_follows_the_extraction_and_aggregation_follows_them_all(dat
 def test_each_seed_of_a_benchmark_follows_the_plan_alone(data, backbone, tmp_path):
     given = {"ood": flat_folder(tmp_path / "ood", 3, 5), "detector": "knn", "seed": [0, 1]}
     runs = flow_runs(benchmark(data, backbone=backbone, finetune=False, **given))
-    arms = {"frozen (seed 0)", "frozen (seed 1)"}
-    assert dict(graph(runs[""], 6)) == START | dict.fromkeys(arms, {"plan-job"}) | {
+    arms = {f"evaluation / frozen (seed {seed})" for seed in (0, 1)}
+    assert dict(graph(runs[""], 6)) == START | {arm: {"plan-job"} for arm in arms} | {
         "aggregate": arms,
         "report": {"aggregate"},
     }

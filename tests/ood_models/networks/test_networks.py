@@ -16,8 +16,8 @@ from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import Runtime, choose_runtime
 from ood_models.networks.preprocessing import Preprocessing
 from ood_models.networks.resolve import resolve_network
+from ood_models.plans.base import Environment
 from ood_models.plans.choices import starting_network
-from ood_models.progress import silent
 from ood_models.settings import DEFAULT_BACKBONE, SweepSettings
 from samples import picture
 
@@ -68,7 +68,7 @@ def test_dct_is_bicubic_for_all_other_images(shape, side):
 )
 def test_only_the_default_backbone_enlarges_by_dct_unless_asked(given, expected, store):
     images = pack_encoded([picture(0, 0)], store)
-    network = starting_network(SweepSettings.of(**given), None, images, 0, "", silent)
+    network = starting_network(SweepSettings.of(**given), None, images, 0, Environment(None, ""))
     assert network.preprocessing.interpolation == expected
 
 
