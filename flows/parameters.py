@@ -14,6 +14,8 @@ S = TypeVar("S", bound=Options)
 
 @dataclass(frozen=True)
 class Parameter:
+    """One setting, as a flag or a flow parameter."""
+
     name: str
     type: Any  # of one value
     repeats: bool
@@ -35,7 +37,7 @@ def parameters(kind: type[Options]) -> Iterator[Parameter]:
 
 
 def resolve(kind: type[S], given: Mapping[str, Any]) -> S:
-    """What was given wins over the config file, that over the preset, and that over defaults."""
+    """Checked settings: what was given, else the config file's, the preset's or the default."""
     from pydantic import TypeAdapter, ValidationError
 
     given = {name: value for name, value in given.items() if value is not None}
@@ -61,6 +63,7 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> S:
 
 
 def read_config(path: str) -> dict[str, Any]:
+    """A TOML file's settings. Keys may have dashes, as flags do."""
     try:
         table = tomllib.loads(Path(path).expanduser().read_text("utf-8-sig"))
     except (OSError, ValueError) as error:

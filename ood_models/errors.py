@@ -26,6 +26,10 @@ class PartialFailure(RuntimeError):
         return "\n".join(f"{self.kind} {name} failed: {why}" for name, why in self.failed.items())
 
 
+class ServiceError(RuntimeError):
+    """A service stopped or never came up. The message says where its log is."""
+
+
 class RateExceeded(RuntimeError):
     """More images were flagged than --fail-above allows."""
 

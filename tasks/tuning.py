@@ -22,7 +22,8 @@ def search(plan: TunePlan, parent: Run) -> Results:
     """Run the trials. Each one's row has its settings, its epochs and its validation AUROC."""
     count, runs, logged = plan.settings.trials, dict[str, Run](), dict[str, int]()
     job = Stage(plan.recipe, plan.network, plan.images, plan.settings.seed[0]).job(plan)
-    request = plan, job, jobs_at_once(plan, count, [plan.recipe]), autoscaler_wait()
+    at_once = jobs_at_once(plan, count, [plan.recipe])
+    request = job, plan.ranges, plan.validation, count, at_once, autoscaler_wait()
 
     def follow(rows: list[dict[str, Any]] | None) -> None:
         for row in rows or ():

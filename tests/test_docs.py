@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ import torch
 from typer.testing import CliRunner
 
 import running
-from mood.flows.cli import app, commands
+from mood.flows.catalog import FLOWS
+from mood.flows.cli import app, commands, session
 from mood.flows.parameters import resolve
 from ood_models.detectors import make_detector
 from ood_models.features.embeddings import Features, Head
@@ -38,13 +40,12 @@ def photos(tmp_path, monkeypatch):
 
 def test_every_command_has_known_flags_and_valid_settings(monkeypatch, photos):
     Path("best.toml").touch()
-    kinds = {name: command.settings for name, command in commands.COMMANDS.items()}
+    kinds = {name: entry.settings for name, entry in FLOWS.items()}
     monkeypatch.setattr(commands, "run", lambda name, given, _: resolve(kinds[name], given))
     monkeypatch.setattr(commands, "score", lambda given, _: resolve(ScoreSettings, given))
-    for name in ("export", "deploy"):
-        monkeypatch.setattr(commands, name, lambda *arguments: None)
+    monkeypatch.setattr(session, "session", lambda name: sys.exit(0))  # Parsed, and not run.
     assert len(COMMANDS) > 30
-    for line in COMMANDS:
+    for line in [*COMMANDS, *(f"mood {name} {entry.example}" for name, entry in FLOWS.items())]:
         result = CliRunner().invoke(app, shlex.split(line, comments=True)[1:])
         assert result.exit_code == 0, (line, result.output, result.exception)
 

@@ -1,24 +1,13 @@
 """The `mood` command. Heavy imports wait until a command runs, so that `--help` is quick."""
 
-import inspect
-from typing import Annotated, Any
+import shlex
+from contextlib import suppress
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
-from mood.flows.parameters import parameters
-from ood_models.settings import (
-    BenchmarkSettings,
-    FitSettings,
-    Options,
-    ScoreSettings,
-    SweepSettings,
-    TrainSettings,
-    TuneSettings,
-    flag,
-)
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+from mood.flows.catalog import DEPLOYMENTS, FLOWS
+from mood.flows.cli.flow_command import AsJson, add_flow_command
 
 app = typer.Typer(
     help="Does this image belong with my data? Out-of-distribution detection as a pipeline.",
@@ -28,73 +17,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+for command in FLOWS:
+    add_flow_command(app, command)
 
 
-class ListsCommand(TyperCommand):
-    """After DATA, `--classes a b` means `--classes a --classes b`."""
+@app.callback(invoke_without_command=True)
+def main(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        from importlib import metadata
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options: dict[str, Any] = {o: p for p in self.params for o in p.opts if o.startswith("-")}
-        wanted = sum(param.param_type_name == "argument" for param in self.params)
-        spelt_out, last, awaits_value = [], None, False
-        for word in args:
-            if awaits_value:
-                awaits_value = False
-            elif word.startswith("-"):
-                last = options.get(word.partition("=")[0])
-                awaits_value = last is not None and not last.is_flag and "=" not in word
-            elif wanted:
-                wanted, last = wanted - 1, None
-            elif last is not None and last.multiple:
-                spelt_out.append(last.opts[0])
-            spelt_out.append(word)
-        return super().parse_args(ctx, spelt_out)
-
-
-def flow_command(name: str, kind: type[Options], about: str) -> None:
-    """Register a command with the settings' arguments, and a flag for each other setting."""
-
-    def command(as_json: bool, **given: Any) -> None:
-        from mood.flows.cli import commands
-
-        if name == "score":
-            commands.score(given, as_json)
-        else:
-            commands.run(name, given, as_json)
-
-    keyword, listed = inspect.Parameter.KEYWORD_ONLY, []
-    for each in parameters(kind):
-        if each.argument:
-            shown = "DATA" if each.name == "dataset" else each.name.upper()
-            argument = typer.Argument(metavar=shown, help=each.help.partition(" Default:")[0])
-            annotation: Any = Annotated[list[str] if each.repeats else str, argument]
-            listed.append(inspect.Parameter(each.name, keyword, annotation=annotation))
-            continue
-        one = str if each.type == int | str | None else each.type  # Typer takes no unions.
-        accepted = (list[one] if each.repeats else one) | None  # type: ignore[valid-type]
-        names = flag(each.name) + (f"/{flag(f'no_{each.name}')}" if each.type is bool else "")
-        option: Any = Annotated[accepted, typer.Option(names, help=each.help)]
-        listed.append(inspect.Parameter(each.name, keyword, default=None, annotation=option))
-    listed.append(inspect.Parameter("as_json", keyword, default=False, annotation=AsJson))
-    command.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in listed}
-    app.command(name, cls=ListsCommand, help=about)(command)
-
-
-flow_command(
-    "sweep",
-    SweepSettings,
-    "Treat each class in turn as normal, and measure how well the others are rejected.",
-)
-flow_command(
-    "benchmark",
-    BenchmarkSettings,
-    "Treat a whole dataset as normal, and measure how well other datasets are rejected.",
-)
-flow_command("train", TrainSettings, "Run one training stage on Ray Train.")
-flow_command("tune", TuneSettings, "Search a recipe's settings with Ray Tune, on validation data.")
-flow_command("fit", FitSettings, "Make a calibrated detector from your own images.")
-flow_command("score", ScoreSettings, "Score images with a saved detector. No service is started.")
+        print("mood", metadata.version("mood-ood"))
 
 
 @app.command()
@@ -117,9 +51,15 @@ def export(
     ] = False,
 ) -> None:
     """Save a detector from a sweep or a benchmark, as `mood fit` saves one."""
-    from mood.flows.cli import commands
+    from mood.flows.cli.session import printable, session
 
-    commands.export(run, out, name, detector, seed, overwrite, trust_code)
+    with session("export") as screen:
+        from mood.infra.workspace.locations import run_folder
+        from ood_models.serving.export import export
+
+        saved = export(run_folder(run), name, detector, seed, trust_code)
+        saved.save(out, overwrite)
+        screen.out.print(printable(f"Saved {saved.spec} to {out}"), soft_wrap=True)
 
 
 @app.command()
@@ -128,9 +68,14 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set sweeps or benchmarks side by side, with paired intervals on their differences."""
-    from mood.flows.cli import commands
+    from mood.flows.cli.session import session, show
 
-    commands.compare(runs, as_json)
+    with session("compare") as screen:
+        from mood.infra.workspace.locations import run_folder
+        from ood_models.reports import compare
+
+        summary = compare.compare({run: run_folder(run) for run in runs})
+        show(screen, summary, as_json, compare.tables(summary))
 
 
 @app.command()
@@ -141,9 +86,21 @@ def up(
     ray_port: int = 8265,
 ) -> None:
     """Serve the Prefect UI, the MLflow UI and the deployments on loopback, until Ctrl-C."""
-    from mood.flows.cli import commands
+    from mood.flows.cli.session import session
+    from mood.infra import workspace
 
-    commands.up(prefect_port, mlflow_port, ray_port if ray else None)
+    with session("up") as screen, suppress(KeyboardInterrupt):
+        from mood.infra.services.up import up as start
+
+        with start(DEPLOYMENTS, prefect_port, mlflow_port, ray_port if ray else None) as stack:
+            places = stack.addresses | {
+                "Storage": workspace.storage(),
+                "Logs": str(screen.log.parent),
+            }
+            lines = [f"{name:<14} {place}" for name, place in places.items()]
+            lines += [f"\n{what}:\n  {line}" for what, line in stack.commands.items()]
+            screen.out.print("\n".join([*lines, "\nReady. Ctrl-C stops it all."]), soft_wrap=True)
+            stack.watch()
 
 
 @app.command()
@@ -152,9 +109,15 @@ def deploy(
     limit: Annotated[int, typer.Option(min=1, help="Runs of a deployment at once.")] = 1,
 ) -> None:
     """Register the deployments at PREFECT_API_URL, with this shell's services and storage."""
-    from mood.flows.cli import commands
+    from mood.flows.cli.session import session
 
-    commands.deploy(pool, limit)
+    with session("deploy") as screen:
+        from mood.infra.services.deployments import register
+
+        lines = [f"{name}={value}" for name, value in register(DEPLOYMENTS, pool, limit).items()]
+        lines.append(f"Registered {', '.join(f'mood/{name}' for name in DEPLOYMENTS)}.")
+        lines.append(f"Run them with: prefect worker start --pool {shlex.quote(pool)}")
+        screen.out.print("\n".join(lines), soft_wrap=True)
 
 
 @app.command()
@@ -167,9 +130,25 @@ def cache(
     ] = 0,
 ) -> None:
     """Show what takes space in the storage."""
-    from mood.flows.cli import commands
+    from rich.filesize import decimal
 
-    commands.cache(prune, older_than)
+    from mood.flows.cli.session import Table, draw, session
+    from mood.infra import workspace
+
+    with session("cache") as screen:
+        from mood.infra.workspace import pruning
+
+        if prune:
+            screen.out.print(f"Freed {decimal(pruning.prune(older_than))}")
+        about, title = (
+            pruning.CACHED | pruning.KEPT,
+            workspace.without_credentials(workspace.storage()),
+        )
+        rows = [
+            [kind, about[kind], "yes" if kind in pruning.CACHED else "no", decimal(size)]
+            for kind, size in sorted(pruning.sizes().items(), key=lambda item: -item[1])
+        ]
+        screen.out.print(draw(Table(title, ["Kind", "Holds", "Pruned", "Size"], rows, labels=3)))
 
 
 @app.command("list")

@@ -8,15 +8,17 @@ from ood_models.data.sources.catalog import CATALOG
 from ood_models.detectors import DETECTORS
 from ood_models.settings import Settings, StartSettings, SweepSettings, flag
 from ood_models.settings.methods import METHODS
-from ood_models.settings.recipes import RECIPES, SCHEDULES
+from ood_models.settings.recipes import OBJECTIVES, RECIPES, SCHEDULES
 
 
 def show() -> None:
+    """Print each section, with a line for each name."""
     sections = {
         "Datasets": {name: entry.about for name, entry in CATALOG.items()},
         "Detectors": {name: _describe(kind) for name, kind in DETECTORS.items()},
-        "Methods of benchmark": {name: method.about for name, method in METHODS.items()},
-        "Recipes": {name: about for name, (about, _) in RECIPES.items()},
+        "Methods of sweep and benchmark": {name: method.about for name, method in METHODS.items()},
+        "Recipes": dict.fromkeys(OBJECTIVES, "That objective, with its defaults.")
+        | {name: about for name, (about, _) in RECIPES.items()},
         "Schedules": {name: _as_options(values) for name, values in SCHEDULES.items()},
         "Presets of sweep": _presets(SweepSettings),
         "Presets of benchmark, train and tune": _presets(StartSettings),

@@ -12,28 +12,30 @@ from ray.tune.search import BasicVariantGenerator
 from mood.infra.cluster import messages
 from mood.infra.cluster.ray_driver import Report
 from mood.infra.cluster.ray_train import run_trainer
-from ood_models.plans.tune import TunePlan
+from ood_models.plans.tune import Ranges
 from ood_models.training.job import Job
-from ood_models.training.validation import rungs
+from ood_models.training.validation import Validation, rungs
 
 
-def search(request: tuple[TunePlan, Job, int, float], report: Report) -> list[dict[str, Any]]:
-    """Search the plan's ranges around `job`, stopping the weaker half of the trials at each rung.
+def search(
+    request: tuple[Job, Ranges, Validation, int, int, float], report: Report
+) -> list[dict[str, Any]]:
+    """Try `count` variants of the job, stopping the weaker half at each rung.
 
     The searcher is seeded, so a search that starts again draws the same trials, and each goes on
     from its checkpoint.
     """
-    plan, job, at_once, wait = request
-    usual = {name: plan.recipe.values()[name] for name in plan.ranges}
-    epochs, trials = rungs(plan.recipe.epochs), _Trials(report, {})
+    job, ranges, validation, count, at_once, wait = request
+    usual = {name: job.recipe.values()[name] for name in ranges}
+    epochs, trials = rungs(job.recipe.epochs), _Trials(report, {})
     with messages.scratch(job.train.store) as scratch:
         filesystem, path = scratch.filesystem_and_path()
         tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
-            tune.with_resources(partial(_trial, plan, job, at_once, wait), {"memory": 1}),
-            param_space={name: tune.loguniform(*ends) for name, ends in plan.ranges.items()},
+            tune.with_resources(partial(_trial, job, validation, at_once, wait), {"memory": 1}),
+            param_space={name: tune.loguniform(*ends) for name, ends in ranges.items()},
             tune_config=tune.TuneConfig(
-                num_samples=plan.settings.trials,
+                num_samples=count,
                 search_alg=BasicVariantGenerator([usual], at_once, random_state=job.seed),
                 # One past the last epoch, so that a trial which gets there ends by itself.
                 scheduler=ASHAScheduler("epoch", "auroc", "max", epochs[-1] + 1, epochs[0], 2),
@@ -43,9 +45,11 @@ def search(request: tuple[TunePlan, Job, int, float], report: Report) -> list[di
     return list(trials.rows.values())
 
 
-def _trial(plan: TunePlan, job: Job, at_once: int, wait: float, config: dict[str, float]) -> None:
+def _trial(
+    job: Job, validation: Validation, at_once: int, wait: float, config: dict[str, float]
+) -> None:
     """Report the rungs that an earlier search reached, then train on in one Train run."""
-    job = job.trial(config, plan.validation)
+    job = job.trial(config, validation)
     points = job.points()
     for count, point in enumerate(points, 1):
         if "auroc" in point:

@@ -12,9 +12,9 @@ from typing import Any
 
 from mood.infra import workspace
 from mood.infra.cluster import messages, ray_head
-from mood.infra.services.process import LOOPBACK, Service, ServiceError, free_port
+from mood.infra.services.process import LOOPBACK, Service, free_port
 from mood.infra.workspace.terminal import progress
-from ood_models.errors import UserError
+from ood_models.errors import ServiceError, UserError
 
 POLL_SECONDS = 0.3
 

@@ -28,11 +28,6 @@ HINT_FOR_UP = (
 _embedded_urls: set[str] = set()  # the APIs that this process has started for its runs
 
 
-def local_settings() -> dict[str, str]:
-    """Environment variables that keep Prefect's data in the workspace, and user profiles out."""
-    return {"PREFECT_HOME": str(workspace.folder("prefect"))}
-
-
 @contextmanager
 def server(
     listener: socket.socket, ui: bool, meanwhile: Callable[[], object] = tuple
@@ -42,7 +37,8 @@ def server(
     Without `ui` it runs only what a flow needs. `meanwhile` is called while it starts.
     """
     origin = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
-    settings = local_settings() | {
+    settings = {
+        "PREFECT_HOME": str(workspace.folder("prefect")),
         API_URL: f"{origin}/api",
         AUTH: workspace.secret(),
         "PREFECT__SERVER_FINAL": "1",

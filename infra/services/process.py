@@ -10,15 +10,11 @@ from typing import Self
 import httpx
 
 from mood.infra import workspace
-from ood_models.errors import UserError
+from ood_models.errors import ServiceError, UserError
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 STARTUP_SECONDS = 240
-
-
-class ServiceError(RuntimeError):
-    """A service stopped or never came up. The message says where its log is."""
 
 
 def listen(wanted: int = 0, flag: str = "") -> socket.socket:

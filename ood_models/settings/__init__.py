@@ -21,21 +21,3 @@ from ood_models.settings.experiments import (
     TuneSettings,
 )
 from ood_models.settings.serving import FitSettings, ScoreSettings
-
-__all__ = [
-    "DEFAULT_BACKBONE",
-    "BenchmarkSettings",
-    "ClassifierSettings",
-    "FitSettings",
-    "MethodSettings",
-    "Options",
-    "ScoreSettings",
-    "Settings",
-    "StartSettings",
-    "SweepSettings",
-    "TrainSettings",
-    "TrainingSettings",
-    "TuneSettings",
-    "check_tpr",
-    "flag",
-]

@@ -18,7 +18,7 @@ from prefect import flow
 from typer.testing import CliRunner
 
 import running
-from mood.flows.cli import app, commands
+from mood.flows.cli import app, session
 from mood.flows.training import train
 from mood.infra.tracking import liveness
 from mood.infra.workspace import pruning
@@ -96,7 +96,7 @@ def test_a_write_that_fails_leaves_nothing(store):
 )
 def test_advice_on_a_full_disk_fits_what_was_written(tmp_path, monkeypatch, place, advice):
     monkeypatch.setenv("MOOD_HOME", str(tmp_path / "home"))
-    message = commands._full_disk(OSError(errno.ENOSPC, "full", str(tmp_path / place)))
+    message = session._full_disk(OSError(errno.ENOSPC, "full", str(tmp_path / place)))
     assert str(tmp_path / place) in message
     assert advice in message
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,13 @@ def test_help_imports_nothing_heavy():
     code = "import sys, mood.flows.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numpy", "pydantic", "prefect", "mlflow", "ray"} & set(loaded)
+
+
+def test_help_starts_with_an_example_and_the_common_flags():
+    shown = CliRunner().invoke(app, ["fit", "--help"]).stdout
+    marks = "mood fit photos/normal", "Common:", "--out", "Network:", "--backbone", "--json"
+    assert sorted(marks, key=shown.index) == list(marks)
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"mood {version('mood-ood')}\n"
 
 
 def test_list_shows_the_choices():

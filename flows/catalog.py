@@ -1,0 +1,70 @@
+"""The flows that users start. They are named, not imported, since each takes seconds to load."""
+
+from typing import NamedTuple
+
+from ood_models import settings
+from ood_models.settings.recipes import STAGES
+
+
+class Entry(NamedTuple):
+    """A flow's settings and function, and what its command's --help says."""
+
+    settings: type[settings.Options]
+    function: str
+    about: str
+    common: str  # the flags that come first
+    example: str
+
+
+FLOWS = {
+    "fit": Entry(
+        settings.FitSettings,
+        "mood.flows.fit:fit",
+        "Make a calibrated detector from your own images.",
+        "out ood tpr preset overwrite detector",
+        "photos/normal --out detector --ood photos/defects",
+    ),
+    "score": Entry(
+        settings.ScoreSettings,
+        "mood.flows.fit:score",
+        "Score images with a saved detector. No service is started.",
+        "out gallery tpr fail_above",
+        "detector photos/new --out scores.csv --gallery unusual.html",
+    ),
+    "sweep": Entry(
+        settings.SweepSettings,
+        "mood.flows.sweep:one_class_sweep",
+        "Treat each class in turn as normal, and measure how well the others are rejected.",
+        "preset method detector classes finetune",
+        "cifar10 --preset fast --detector local-mahalanobis knn",
+    ),
+    "benchmark": Entry(
+        settings.BenchmarkSettings,
+        "mood.flows.benchmark:benchmark",
+        "Treat a whole dataset as normal, and measure how well other datasets are rejected.",
+        "ood preset method detector finetune",
+        "cifar10 --ood cifar100 svhn --no-finetune",
+    ),
+    "train": Entry(
+        settings.TrainSettings,
+        "mood.flows.training:train",
+        "Run one training stage on Ray Train.",
+        "preset epochs workers classes",
+        "finetune cifar10 --preset fast --epochs 1",
+    ),
+    "tune": Entry(
+        settings.TuneSettings,
+        "mood.flows.tune:tune",
+        "Search a recipe's settings with Ray Tune, on validation data.",
+        "trials out against detector preset",
+        "mcf cifar10 --preset fast --out best.toml",
+    ),
+}
+DEPLOYMENTS = {
+    **{
+        name.replace("sweep", "one-class-sweep"): (each.function, {})
+        for name, each in FLOWS.items()
+    },
+    **{name: (FLOWS["train"].function, {"recipe": name}) for name in (*STAGES, "finetune")},
+}
+"""For each deployment, its function and its own parameters."""
