@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ood_models.batching import evenly_spaced
-from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
+from ood_models.data.decoding.decode import Encoded, UnreadableImage, decode, read_file
 from ood_models.data.sources.image_column import image_column, path_roots, resolve_file
 from ood_models.errors import UserError
 from ood_models.storage.artifact import Artifact, checksum, json_bytes, make_key, parquet_bytes
@@ -22,7 +22,6 @@ from ood_models.storage.artifact import Artifact, checksum, json_bytes, make_key
 WHOLE_FILE = -1
 SAMPLE_SIZE = 64
 PACK_FILE = "bytes.safetensors"
-Encoded = bytes | UnreadableImage
 
 
 def digest(image: Encoded) -> str:
@@ -54,16 +53,8 @@ class ImageSet:
 
     def take(self, rows: np.ndarray) -> Self:
         """The images selected by a boolean mask or by indices, which for Parquet must ascend."""
-        return replace(
-            self,
-            ids=self.ids[rows],
-            labels=self.labels[rows],
-            sources=self.sources[rows],
-            rows=self.rows[rows],
-            known_digests=None if self.known_digests is None else self.known_digests[rows],
-            sizes=None if self.sizes is None else self.sizes[rows],
-            known_groups=None if self.known_groups is None else self.known_groups[rows],
-        )
+        arrays = [name for name, value in vars(self).items() if isinstance(value, np.ndarray)]
+        return replace(self, **{name: getattr(self, name)[rows] for name in arrays})
 
     def with_notes(self, *notes: str) -> Self:
         """A copy with more notes for the user."""
@@ -131,7 +122,7 @@ class ImageSet:
         sides = [1]
         for data in self.take(evenly_spaced(len(self), SAMPLE_SIZE)).encoded():
             with suppress(UnreadableImage):
-                sides += decode(data, most).shape[:2] if isinstance(data, bytes) else ()
+                sides += decode(data, most).shape[:2]
             if max(sides) >= most:
                 return most
         return max(sides)
@@ -196,14 +187,10 @@ class ImageSet:
     def load(cls, artifact: Artifact) -> Self:
         """Read a list that `save` stored."""
         table, about = artifact.read_table("images.parquet"), artifact.read_json("about.json")
-        ids, labels, sources, rows, digests = (
-            table[name].to_numpy() for name in ("id", "label", "source", "row", "digest")
-        )
+        columns = {name: table[name].to_numpy() for name in table.column_names}
+        ids, labels, sources, rows = (columns[name] for name in ("id", "label", "source", "row"))
+        digests, sizes, groups = map(columns.get, ("digest", "size", "group"))
         classes, files = tuple(about["classes"]), tuple(about["files"])
-        sizes, groups = (
-            table[name].to_numpy() if name in table.column_names else None
-            for name in ("size", "group")
-        )
         store = None if sizes is None else artifact.store
         return cls(ids, labels, classes, files, sources, rows, digests, store, sizes, groups)
 

@@ -49,7 +49,7 @@ def _search(sets: Sequence[ImageSet]) -> np.ndarray:
 def _thumbnail(data: Encoded, pixel_range: PixelRange) -> np.ndarray:
     """A (3 * SIDE²,) thumbnail that is the same for a mirror image; random if unreadable."""
     try:
-        image = Image.fromarray(decode(data if isinstance(data, bytes) else b"", SIDE, pixel_range))
+        image = Image.fromarray(decode(data, SIDE, pixel_range))
     except UnreadableImage:
         return np.random.default_rng(int(digest(data), 16)).normal(size=3 * SIDE**2).astype("f4")
     pixels = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.float32) - 127.5

@@ -40,6 +40,7 @@ WEBP_OR_HEIF = re.compile(rb"RIFF....WEBP|....ftyp(avif|avis|mif1|heic|heix)", r
 SIGNATURE_BYTES = 132
 HEADER_BYTES = 16 << 20
 SMALL_FILE = 64 << 20
+Encoded = bytes | UnreadableImage  # An image file's content, or why there is none.
 ARRAY_TAG = "MOOD array"  # The Software tag of a TIFF that holds a caller's array.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -53,7 +54,7 @@ UPRIGHT = {
 
 
 def decode(
-    data: bytes, needed_side: int | None = None, pixel_range: PixelRange | None = None
+    data: Encoded, needed_side: int | None = None, pixel_range: PixelRange | None = None
 ) -> np.ndarray:
     """Decode to a (height, width, 3) uint8 array. Transparency is laid over white.
 
@@ -62,6 +63,8 @@ def decode(
 
     8-bit pixels are taken as they are. For all others `pixel_range` gives the values that become
     black and white, or is `BY_SAMPLE_TYPE`. None is the rule of detectors saved in format 1.
+
+    Raises `UnreadableImage` if `data` cannot be decoded, or is such an error itself.
     """
     with _as_unreadable():
         image, orientation = _load(data, needed_side, format_1=pixel_range is None)
@@ -76,7 +79,7 @@ def decode(
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def deep_pixels(data: bytes) -> Raster | None:
+def deep_pixels(data: Encoded) -> Raster | None:
     """The pixels of an image that is not 8-bit, else None, usually from the header alone."""
     with _as_unreadable():
         image = _load(data, header_only=True)[0]
@@ -105,7 +108,7 @@ def is_image(path: Path) -> bool:
     return True
 
 
-def read_file(path: str | Path) -> bytes | UnreadableImage:
+def read_file(path: str | Path) -> Encoded:
     """A file's bytes, or why they cannot be used.
 
     A large file's header is checked first. Of a long stack of frames, only enough is read to
@@ -155,13 +158,15 @@ def _format_reader(data: bytes) -> ModuleType | None:
 
 
 def _load(
-    data: bytes, needed_side: int | None = None, format_1: bool = False, header_only: bool = False
+    data: Encoded, needed_side: int | None = None, format_1: bool = False, header_only: bool = False
 ) -> tuple[Image.Image | Raster, Any]:
     """Decode to (pixels, EXIF orientation), with Pillow wherever it reads the format correctly.
 
     `format_1` decodes as detectors saved in format 1 expect. With `header_only`, an ordinary 8-bit
     image is opened but not decoded.
     """
+    if isinstance(data, UnreadableImage):
+        raise data
     if not data:
         raise UnreadableImage("empty file")
     try:

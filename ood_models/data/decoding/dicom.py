@@ -9,20 +9,20 @@ from pydicom.filereader import read_partial
 from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array
 
 from ood_models.data.decoding.depth import PixelRange, Raster
-from ood_models.data.decoding.unreadable import UnreadableImage, checked_size
+from ood_models.data.decoding.unreadable import UnreadableImage, check_size
 
 LARGE_ELEMENT = 1 << 20  # Those that are longer are read only when used.
 
 
 def pixel_count(file: IO[bytes]) -> int:
     """The pixels in one frame, from the header alone. An image past the limits is refused."""
-    return _checked_pixel_count(_header(file))
+    header = _header(file)
+    return header.Rows * header.Columns
 
 
 def read(file: IO[bytes]) -> tuple[Raster, None]:
     """Decode the first frame. The second value is None, as DICOM has no EXIF orientation."""
     header = _header(file)
-    _checked_pixel_count(header)
     try:  # This reads one frame alone, so a stack may be cut short. It needs a regular file.
         stored = pixel_array(file, index=0)  # type: ignore[arg-type]
     except Exception:
@@ -40,23 +40,22 @@ def read(file: IO[bytes]) -> tuple[Raster, None]:
 
 
 def _header(file: IO[bytes]) -> Dataset:
-    """Parse the file, deferring large elements, and infer the transfer syntax if it has none."""
+    """Parse the file, deferring large elements, and infer the transfer syntax if it has none.
+
+    Refuses a file that has no image or is past the limits.
+    """
     # Zeros after the last element would otherwise be parsed as millions of empty ones.
     header = read_partial(file, lambda tag, *_: tag == 0, LARGE_ELEMENT, force=True)  # type: ignore[arg-type]
     if "TransferSyntaxUID" not in header.file_meta:
         implicit = header.original_encoding[0]
         syntax = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
         header.file_meta.TransferSyntaxUID = syntax
-    return header
-
-
-def _checked_pixel_count(header: Dataset) -> int:
-    """The pixels in one frame. Refuses a file that has no image or is past the limits."""
     has_pixels = any(f"{kind}PixelData" in header for kind in ("", "Float", "DoubleFloat"))
     if not has_pixels or "Rows" not in header:
         raise UnreadableImage("a DICOM file that holds no image")
     pixels = header.Rows * header.Columns
-    return checked_size(pixels, pixels * header.SamplesPerPixel * header.BitsAllocated // 8)
+    check_size(pixels, pixels * header.SamplesPerPixel * header.BitsAllocated // 8)
+    return header
 
 
 def _grey(stored: np.ndarray, bits: int, header: Dataset) -> Raster:

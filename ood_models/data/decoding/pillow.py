@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from ood_models.data.decoding.depth import Raster
-from ood_models.data.decoding.unreadable import checked_size
+from ood_models.data.decoding.unreadable import check_size
 
 # None of these starts another program, as EPS does. TGA has no signature, so it is tried last.
 FORMATS = (
@@ -26,7 +26,7 @@ logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # It warns of every in
 def open_header(data: bytes) -> ImageFile.ImageFile:
     """Open an image without decoding its pixels. One past the size limit is refused."""
     image = Image.open(io.BytesIO(data), formats=FORMATS)
-    checked_size(image.width * image.height)
+    check_size(image.width * image.height)
     return image
 
 

@@ -49,10 +49,10 @@ def _samples(images: ImageSet) -> Iterator[np.ndarray | None]:
     """For each readable image, a sample of its values in ascending order, or None if 8-bit."""
     for data in images.encoded():
         with suppress(UnreadableImage):
-            if isinstance(data, bytes):
-                raster = deep_pixels(data)
-                if (values := raster.sample() if raster else None) is None or len(values):
-                    yield values
+            if (raster := deep_pixels(data)) is None:
+                yield None
+            elif len(values := raster.sample()):
+                yield values
 
 
 def _without_fill(ordered: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from ood_models.data.decoding.depth import Raster, max_alpha
-from ood_models.data.decoding.unreadable import UnreadableImage, checked_size
+from ood_models.data.decoding.unreadable import UnreadableImage, check_size
 
 CHANNELS = {
     PHOTOMETRIC.MINISWHITE: 1,
@@ -26,14 +26,14 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 def pixel_count(file: IO[bytes]) -> int:
     """The pixels in the main page, from the header alone. An image past the limits is refused."""
     with tifffile.TiffFile(file) as tiff:
-        return _checked_pixel_count(_main_page(tiff))
+        page = _main_page(tiff)
+        return page.imagewidth * page.imagelength
 
 
 def read(file: IO[bytes]) -> tuple[Raster, Any]:
     """The first full-size page, and its EXIF orientation."""
     with tifffile.TiffFile(file) as tiff:
         page = _main_page(tiff)
-        _checked_pixel_count(page)
         ends = np.add(page.dataoffsets, page.databytecounts)
         if not len(ends) or ends.max() > tiff.filehandle.size:
             raise UnreadableImage("damaged image: the file is truncated")
@@ -43,18 +43,17 @@ def read(file: IO[bytes]) -> tuple[Raster, Any]:
         return _to_raster(samples, page), page.tags.valueof("Orientation")
 
 
-def _checked_pixel_count(page: Any) -> int:
-    """The pixels in a page. One past the limits is refused."""
-    return checked_size(page.imagewidth * page.imagelength, page.nbytes)
-
-
 def _main_page(tiff: tifffile.TiffFile) -> Any:
-    """The first page, unless that is marked as a thumbnail or a pyramid's reduced level."""
-    first = tiff.pages.first
-    if not first.is_reduced:
-        return first
-    pages: list[Any] = [*tiff.pages[:PAGES_SEARCHED], *(first.pages or ())]
-    return max(pages, key=lambda page: page.imagewidth * page.imagelength)
+    """The first page, unless that is marked as a thumbnail or a pyramid's reduced level.
+
+    A page past the limits is refused.
+    """
+    page = tiff.pages.first
+    if page.is_reduced:
+        pages: list[Any] = [*tiff.pages[:PAGES_SEARCHED], *(page.pages or ())]
+        page = max(pages, key=lambda each: each.imagewidth * each.imagelength)
+    check_size(page.imagewidth * page.imagelength, page.nbytes)
+    return page
 
 
 def _to_raster(samples: np.ndarray, page: Any) -> Raster:

@@ -10,10 +10,9 @@ class UnreadableImage(ValueError):
     """An image that cannot be used. The message is the reason, to show beside its name."""
 
 
-def checked_size(pixels: int, decoded_bytes: int = 0) -> int:
-    """Return the number of pixels that a header states, or refuse it as past a limit."""
+def check_size(pixels: int, decoded_bytes: int = 0) -> None:
+    """Refuse an image whose header states a size past a limit."""
     if pixels > MAX_PIXELS:
         raise UnreadableImage(TOO_MANY_PIXELS)
     if decoded_bytes > MAX_BYTES:
         raise UnreadableImage(TOO_MANY_BYTES)
-    return pixels

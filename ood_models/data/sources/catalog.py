@@ -38,11 +38,17 @@ SVHN = Download(
 DROPBOX = "https://www.dropbox.com/s"
 FOR_IMAGENET = "http://pages.cs.wisc.edu/~huangrui/imagenet_ood_dataset"
 
-Fetch = Callable[[Path, Progress], Path]
+
+@dataclass(frozen=True)
+class Entry:
+    """A built-in dataset: a one-line description, and a function that puts it on disk."""
+
+    about: str
+    fetch: Callable[[Path, Progress], Path]
 
 
-def _hub(repo: str, revision: str, config: str, **sha256: str) -> Fetch:
-    """A fetcher of a Hugging Face dataset's Parquet files. `sha256` has each split's checksum."""
+def _hub(about: str, repo: str, revision: str, config: str, **sha256: str) -> Entry:
+    """A Hugging Face dataset of Parquet files. `sha256` has each split's checksum."""
 
     def fetch(folder: Path, progress: Progress) -> Path:
         for split, checksum in sha256.items():
@@ -51,12 +57,13 @@ def _hub(repo: str, revision: str, config: str, **sha256: str) -> Fetch:
             Download(url, name, f"sha256:{checksum}").fetch(folder, progress)
         return folder
 
-    return fetch
+    return Entry(about, fetch)
 
 
-def _archive(url: str, md5: str, inside: str) -> Fetch:
-    """A fetcher that downloads and unpacks an archive, and returns its folder `inside`."""
-    return partial(Download(url, Path(urlsplit(url).path).name, f"md5:{md5}").unpack, inside)
+def _archive(about: str, url: str, md5: str, inside: str) -> Entry:
+    """A dataset that is the folder `inside` of an archive to download."""
+    archive = Download(url, Path(urlsplit(url).path).name, f"md5:{md5}")
+    return Entry(about, partial(archive.unpack, inside))
 
 
 def _digits(folder: Path, progress: Progress) -> Path:
@@ -100,34 +107,22 @@ def _local_copy(layout: str, folder: Path, progress: Progress) -> Path:
     return folder
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A built-in dataset: a one-line description, and a function that puts it on disk."""
-
-    about: str
-    fetch: Fetch
-
-
 CATALOG = {
-    "cifar10": Entry(
+    "cifar10": _hub(
         "CIFAR-10: 60,000 photographs at 32 px.",
-        _hub(
-            "uoft-cs/cifar10",
-            "0b2714987fa478483af9968de7c934580d0bb9a2",
-            "plain_text",
-            train="8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883",
-            test="841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
-        ),
+        "uoft-cs/cifar10",
+        "0b2714987fa478483af9968de7c934580d0bb9a2",
+        "plain_text",
+        train="8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883",
+        test="841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
     ),
-    "cifar100": Entry(
+    "cifar100": _hub(
         "CIFAR-100. A sweep uses its 20 super-classes.",
-        _hub(
-            "uoft-cs/cifar100",
-            "aadb3af77e9048adbea6b47c21a81e47dd092ae5",
-            "cifar100",
-            train="694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23",
-            test="98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68",
-        ),
+        "uoft-cs/cifar100",
+        "aadb3af77e9048adbea6b47c21a81e47dd092ae5",
+        "cifar100",
+        train="694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23",
+        test="98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68",
     ),
     "digits": Entry("1,797 handwritten digits from scikit-learn. No download.", _digits),
     "imagenet30": Entry(
@@ -141,71 +136,59 @@ CATALOG = {
         partial(_local_copy, "train/<class>/ and val/<class>/"),
     ),
     "svhn": Entry("OOD: 26,032 house numbers.", _svhn),
-    "textures": Entry(
+    "textures": _archive(
         "OOD: 5,640 textures (DTD).",
-        _archive(
-            "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/dtd-r1.0.1.tar.gz",
-            "fff73e5086ae6bdbea199a49dfb8a4c1",
-            "dtd/images",
-        ),
+        "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/dtd-r1.0.1.tar.gz",
+        "fff73e5086ae6bdbea199a49dfb8a4c1",
+        "dtd/images",
     ),
-    "places365": Entry(
+    "places365": _archive(
         "OOD: 36,500 scenes.",
-        _archive(
-            "http://data.csail.mit.edu/places/places365/val_256.tar",
-            "e27b17d8d44f4af9a78502beb927f808",
-            "val_256",
-        ),
+        "http://data.csail.mit.edu/places/places365/val_256.tar",
+        "e27b17d8d44f4af9a78502beb927f808",
+        "val_256",
     ),
-    "lsun-c": Entry(
+    "lsun-c": _archive(
         "OOD: 10,000 cropped scenes.",
-        _archive(
-            f"{DROPBOX}/raw/fhtsw1m3qxlwj6h/LSUN.tar.gz",
-            "458a0a0ab8e5f1cb4516d7400568e460",
-            "LSUN/test",
-        ),
+        f"{DROPBOX}/raw/fhtsw1m3qxlwj6h/LSUN.tar.gz",
+        "458a0a0ab8e5f1cb4516d7400568e460",
+        "LSUN/test",
     ),
-    "lsun-r": Entry(
+    "lsun-r": _archive(
         "OOD: 10,000 resized scenes.",
-        _archive(
-            f"{DROPBOX}/raw/moqh2wh8696c3yl/LSUN_resize.tar.gz",
-            "278b7b31c8cb7e804a1465a8ce03a2dc",
-            "LSUN_resize/LSUN_resize",
-        ),
+        f"{DROPBOX}/raw/moqh2wh8696c3yl/LSUN_resize.tar.gz",
+        "278b7b31c8cb7e804a1465a8ce03a2dc",
+        "LSUN_resize/LSUN_resize",
     ),
-    "isun": Entry(
+    "isun": _archive(
         "OOD: 8,925 scenes.",
-        _archive(
-            f"{DROPBOX}/ssz7qxfqae0cca5/iSUN.tar.gz?dl=1",
-            "be77b0f2c26fda898afac5f99645ee70",
-            "iSUN/iSUN_patches",
-        ),
+        f"{DROPBOX}/ssz7qxfqae0cca5/iSUN.tar.gz?dl=1",
+        "be77b0f2c26fda898afac5f99645ee70",
+        "iSUN/iSUN_patches",
     ),
-    "tiny-imagenet": Entry(
+    "tiny-imagenet": _archive(
         "OOD: 10,000 ImageNet photographs at 64 px.",
-        _archive(
-            "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
-            "90528d7ca1a48142e341f4ef8d21d0de",
-            "tiny-imagenet-200/val/images",
-        ),
+        "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+        "90528d7ca1a48142e341f4ef8d21d0de",
+        "tiny-imagenet-200/val/images",
     ),
-    "inaturalist": Entry(
+    "inaturalist": _archive(
         "OOD: 10,000 plants that ImageNet lacks.",
-        _archive(
-            f"{FOR_IMAGENET}/iNaturalist.tar.gz",
-            "5be6ea8aa027d7b631916427b32cb335",
-            "iNaturalist/images",
-        ),
+        f"{FOR_IMAGENET}/iNaturalist.tar.gz",
+        "5be6ea8aa027d7b631916427b32cb335",
+        "iNaturalist/images",
     ),
-    "sun": Entry(
+    "sun": _archive(
         "OOD: 10,000 SUN scenes that ImageNet lacks.",
-        _archive(f"{FOR_IMAGENET}/SUN.tar.gz", "8469c3ada62211477954ec1be53b12d0", "SUN"),
+        f"{FOR_IMAGENET}/SUN.tar.gz",
+        "8469c3ada62211477954ec1be53b12d0",
+        "SUN",
     ),
-    "places": Entry(
+    "places": _archive(
         "OOD: 10,000 Places scenes that ImageNet lacks.",
-        _archive(
-            f"{FOR_IMAGENET}/Places.tar.gz", "b5cb5eba2754ae2a28beea8718db699a", "Places/images"
-        ),
+        f"{FOR_IMAGENET}/Places.tar.gz",
+        "b5cb5eba2754ae2a28beea8718db699a",
+        "Places/images",
     ),
 }
 

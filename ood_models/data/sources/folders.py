@@ -40,6 +40,12 @@ def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from files_below(path, above)
 
 
+def subfolders(root: Path) -> list[Path]:
+    """The folders directly in `root`, except links back up to one that contains it."""
+    folders = filter(Path.is_dir, list_dir(root))
+    return [path for path in folders if not root.resolve().is_relative_to(path.resolve())]
+
+
 def is_image_file(path: Path) -> bool:
     """Whether a path is an image, by its suffix or else by its content.
 
@@ -57,15 +63,14 @@ def holds_images(folder: Path) -> bool:
 
 def list_folder(root: Path) -> Listing:
     """List images by class folder or, if any lie directly in `root`, all without labels."""
-    content = list_dir(root)
-    files = [path for path in content if not path.is_dir()]
+    files = [path for path in list_dir(root) if not path.is_dir()]
     if loose := next(filter(is_image_file, files), None):
         listing = list_classes(root, {class_name(root.name): root})
         image, folder = path_text(loose), path_text(root)
         advice = f"{image} is in no class folder. Put each image in {folder}/<class>/."
         images = replace(listing.images, labels=np.full(len(listing.images), UNLABELLED))
         return replace(listing, images=images, label_error=lambda *_: advice)
-    folders = [p for p in content if p.is_dir() and not root.resolve().is_relative_to(p.resolve())]
+    folders = subfolders(root)
     classes = {class_name(path.name): path for path in folders}
     if len(classes) < len(folders):
         raise UserError(f"Two class folders in {root} have names that read the same. Rename one.")

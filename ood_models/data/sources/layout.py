@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ood_models.data.sources.folders import holds_images, is_image_file, list_dir
+from ood_models.data.sources.folders import holds_images, is_image_file, list_dir, subfolders
 from ood_models.data.sources.lists import LIST_SUFFIXES, is_image_list
 from ood_models.data.sources.masks import mentions_masks
 from ood_models.data.sources.names import (
@@ -45,13 +45,7 @@ def find_splits(root: Path) -> Layout:
     """The splits in `root`, in its only folder, or in each of its class folders."""
     if (layout := _splits_in(root)).places:
         return layout
-    content = list_dir(root)
-    folders = [
-        path
-        for path in content
-        if path.is_dir() and not root.resolve().is_relative_to(path.resolve()) and _holds(path)
-    ]
-    loose = any(is_image_file(path) for path in content if not path.is_dir())
+    folders = list(filter(holds_images, subfolders(root)))
     kept = [folder for folder in folders if not _is_auxiliary(folder.name)]
     if any(name_key(folder.name) in IMAGES for folder in kept):
         kept = [folder for folder in kept if not mentions_masks(folder.name)]
@@ -61,7 +55,7 @@ def find_splits(root: Path) -> Layout:
     in_parquet = any(isinstance(place, list) for place in places)
     if not in_parquet and not any(len(layout.places) > 1 for layout in inner.values()):
         return Layout()
-    if not in_parquet and (loose or len(inner) < len(kept)):
+    if not in_parquet and (_is_flat(root) or len(inner) < len(kept)):
         raise UserError(
             f"{path_text(next(iter(inner)))} is divided into splits, and other images in "
             f"{path_text(root)} are not. Name one folder, or divide them all."
@@ -95,8 +89,8 @@ def _splits_in(root: Path, pairs_only: bool = False) -> Layout:
         return Layout()
     places, unread = {}, []
     for split in SPLITS:
-        if paths := [path for path, mark in marks.items() if mark.split == split]:
-            places[split], spare = _choose(root, paths, marks)
+        if named := {path: mark.rest for path, mark in marks.items() if mark.split == split}:
+            places[split], spare = _choose(root, split, named)
             unread += spare
     if any(isinstance(place, Path) and place.is_file() for place in places.values()):
         others = []  # The lists name the images in them.
@@ -147,9 +141,12 @@ def _has_split_pair(pairs: Iterable[tuple[object, str]]) -> bool:
     return len({key for key, _ in distinct}) < len(distinct)
 
 
-def _choose(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Place, list[Path]]:
-    """Choose among the entries that name one split. Also returns the folders left unread."""
-    paths = [path for path in paths if not marks[path].rest] or paths
+def _choose(root: Path, split: str, named: dict[Path, str]) -> tuple[Place, list[Path]]:
+    """Choose among the entries that name `split`. Also returns the folders left unread.
+
+    `named` maps each entry to the rest of its name, as `Mark.rest` gives it.
+    """
+    paths = [path for path, rest in named.items() if not rest] or list(named)
     if shards := list(filter(is_parquet, paths)):
         return shards, []
     folders = [path for path in paths if path.is_dir()]
@@ -157,17 +154,16 @@ def _choose(root: Path, paths: list[Path], marks: dict[Path, Mark]) -> tuple[Pla
     # A table beside a flat folder is there to label it.
     tables = [path for path in lists if path.suffix.lower() != ".txt"]
     found = tables if tables and all(map(_is_flat, folders)) else folders or lists
-    spellings = [w + end for w in SPLITS[marks[found[0]].split] for end in ("", f"_{root.name}")]
+    spellings = [w + end for w in SPLITS[split] for end in ("", f"_{root.name}")]
     exact = {(p.name if p.is_dir() else p.stem).lower(): p for p in found}
     best = next((exact[name.lower()] for name in spellings if name.lower() in exact), None)
     if best or len(found) == 1:
         best = best or found[0]
-        spare = [p for p in marks if p != best and marks[p].split == marks[best].split]
-        return _unwrap(best), [p for p in spare if p.is_dir() and best.is_dir()]
-    by_class = {class_name(marks[path].rest): path for path in found if _is_flat(path)}
+        return _unwrap(best), [p for p in named if p != best and p.is_dir() and best.is_dir()]
+    by_class = {class_name(named[path]): path for path in found if _is_flat(path)}
     if len(by_class) < len(found):
         raise UserError(
-            f"{path_text(root)} has several that may be its {marks[found[0]].split} data: "
+            f"{path_text(root)} has several that may be its {split} data: "
             f"{list_names(path_text(path.name) for path in found)}. Name one of them, or rename "
             "the others."
         )

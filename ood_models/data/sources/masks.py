@@ -66,15 +66,14 @@ def _image_key(mask: Path) -> str:
 
 def _look_like_masks(files: Sequence[Path]) -> bool:
     """Whether a sample of the images are all a few flat colours, with black or only greys."""
-    verdicts = []
+    any_read = False
     for row in evenly_spaced(len(files), SAMPLE_SIZE):
         with suppress(UnreadableImage):
-            if isinstance(data := read_file(files[row]), bytes):
-                pixels = decode(data).reshape(-1, 3)
-                pixels = pixels[evenly_spaced(len(pixels), 4001)]
-                colours, counts = np.unique(pixels, axis=0, return_counts=True)
-                flat = np.sort(counts)[-COLOURS:].sum() >= COVERED * len(pixels)
-                verdicts.append(flat and not (colours[0].any() and np.ptp(colours, axis=1).any()))
-                if not verdicts[-1]:
-                    return False
-    return bool(verdicts)
+            pixels = decode(read_file(files[row])).reshape(-1, 3)
+            pixels = pixels[evenly_spaced(len(pixels), 4001)]
+            colours, counts = np.unique(pixels, axis=0, return_counts=True)
+            flat = np.sort(counts)[-COLOURS:].sum() >= COVERED * len(pixels)
+            if not flat or (colours[0].any() and np.ptp(colours, axis=1).any()):
+                return False
+            any_read = True
+    return any_read

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,14 +69,10 @@ def list_parquet(root: Path, paths: Sequence[Path], label: str | None = None) ->
         sources=np.repeat(np.arange(len(paths)), sizes),
         rows=np.concatenate([np.arange(size) for size in sizes]),
     )
-
-    def label_error(part: ImageSet, row: int) -> str:
-        return _label_error(paths[part.sources[row]], label, int(part.rows[row]))
-
     unread = dict.fromkeys(name for _, names in shards for name in names)
     if "fine_label" in (label, *table):  # CIFAR-100's two levels are both read, when asked for.
         table = {k: cells for k, cells in table.items() if k not in ("fine_label", "coarse_label")}
-    listing = Listing(paths[0], class_name(root.name), images, label_error)
+    listing = Listing(paths[0], class_name(root.name), images, partial(_label_error, label))
     return apply_columns(listing, table, unread)
 
 
@@ -127,17 +124,15 @@ def _as_text(values: pa.ChunkedArray, names: list[str] | None) -> Column:
     return Column(cells, [name for name in meaning.values() if name])
 
 
-def _label_error(path: Path, column: str, row: int) -> str:
-    """The error message for a row that has no valid label."""
+def _label_error(column: str, images: ImageSet, index: int) -> str:
+    """The error message for the image at `index`, which has no valid label."""
+    path, row = Path(images.files[images.sources[index]]), int(images.rows[index])
     if column not in (columns := read_schema(path).names):
         return (
             f"{path} needs a column named label, with one class for each image. "
             f"Its columns are: {list_names(columns)}."
         )
     value = pq.read_table(path, columns=[column]).column(0)[row].as_py()
-    if value is None or value == "":
-        return f"{path}: row {row} has no {column}. Label it or remove it."
-    return (
-        f"{path}: row {row} has {column} {value}, which is none of the file's classes. "
-        "Label it or remove it."
-    )
+    unknown = f"{column} {value}, which is none of the file's classes"
+    problem = f"no {column}" if value in (None, "") else unknown
+    return f"{path}: row {row} has {problem}. Label it or remove it."
