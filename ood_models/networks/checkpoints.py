@@ -15,9 +15,8 @@ from safetensors.torch import load_file
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from ood_models.errors import UserError, list_names
-from ood_models.networks.layouts import to_timm_layout
+from ood_models.networks.layouts import State, to_timm_layout
 
-State = dict[str, torch.Tensor]
 AVERAGED = re.compile(r"(?i)(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])")
 USUAL_PREFIXES = ("", "state_dict.", "model_state_dict.", "model.")  # These win a tie, in order.
 LEGACY_PICKLES = 4  # The old, unzipped format has three short pickles, then the checkpoint's.
@@ -56,11 +55,10 @@ def read_weights(path: Path, wanted: Collection[str], averaged: bool = True) -> 
 
 def _select_model(tensors: State, prefixes: list[str], path: Path) -> State:
     """The state dict under one of `prefixes`: a usual one, or the only one. Refuses to guess."""
-    if usual := [each for each in USUAL_PREFIXES if each in prefixes]:
-        return _strip_prefix(tensors, usual[0])
-    if len(prefixes) > 1:
+    usual = [each for each in USUAL_PREFIXES if each in prefixes]
+    if not usual and len(prefixes) > 1:
         raise UserError(f"{path} holds several models ({list_names(prefixes)}). Save one alone.")
-    return _strip_prefix(tensors, prefixes[0])
+    return _strip_prefix(tensors, (usual or prefixes)[0])
 
 
 def _strip_prefix(tensors: State, prefix: str) -> State:

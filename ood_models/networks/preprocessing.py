@@ -38,9 +38,8 @@ class Preprocessing:
     crop: bool = False
     width: int | None = None  # for a classifier whose input is not square; `size` is its height
     channels: int = 3
-    pixel_range: PixelRange | None = (
-        BY_SAMPLE_TYPE  # black and white in deep images; None in format 1
-    )
+    # Black and white in deep images; None in format 1.
+    pixel_range: PixelRange | None = BY_SAMPLE_TYPE
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -70,9 +69,8 @@ class Preprocessing:
         """A message for the user about the learned pixel range, if there is one."""
         if not (self.pixel_range and self.has_own_range):
             return []
-        return [
-            "Pixel values from {:g} to {:g} are read as black to white.".format(*self.pixel_range)
-        ]
+        black, white = self.pixel_range
+        return [f"Pixel values from {black:g} to {white:g} are read as black to white."]
 
     def for_grey(self) -> Self:
         """A copy for a network that takes one channel."""
@@ -95,8 +93,6 @@ class Preprocessing:
         def decoded() -> Iterator[np.ndarray]:
             for position, image in enumerate(images):
                 try:
-                    if isinstance(image, UnreadableImage):
-                        raise image
                     yield decode(image, max(self._shape_at(self.scaled_side)), self.pixel_range)
                 except UnreadableImage as reason:
                     failures[position] = UnreadableImage(str(reason))
