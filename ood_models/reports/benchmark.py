@@ -182,14 +182,10 @@ def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
     """The report page, its tables and its figures, which show the first detector."""
     notes = {"notes": " ".join(summary["notes"])}
     rows = [row | notes for row in summary["results"] + summary["means"]]
+    undetected = (row.values() for row in summary["undetected"])
     made = {
-        "results.csv": csv_bytes([rows[0], *(row.values() for row in rows)]),
-        "undetected.csv": csv_bytes(
-            [
-                ("ood", "class", "predicted", "images", "of"),
-                *(r.values() for r in summary["undetected"]),
-            ]
-        ),
+        "results.csv": csv_bytes(rows[0], (row.values() for row in rows)),
+        "undetected.csv": csv_bytes(("ood", "class", "predicted", "images", "of"), undetected),
     }
     first, listed = results[0].first, tables(summary)
 
@@ -220,12 +216,8 @@ def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
     }
     shown = {caption: drawn[file] for file, caption in captions.items() if file in drawn}
     protocol = f"Multi-class protocol: the whole ID set is normal. {setup(summary)}"
-    page = render_page(
-        summary | {"protocol": protocol},
-        listed,
-        shown,
-        {f"The worst mistakes of {name}": closeup.worst_mistakes(first)},
-    )
+    mistakes = {f"The worst mistakes of {name}": closeup.worst_mistakes(first)}
+    page = render_page(summary | {"protocol": protocol}, listed, shown, mistakes)
     return made | drawn | table_files(listed, summary) | {"report.html": page}
 
 

@@ -27,18 +27,13 @@ class Group:
     scores: np.ndarray
     flagged: np.ndarray
 
-    def at_ranks(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and scores at these ranks, where rank 0 has the lowest score."""
-        chosen = np.argsort(self.scores)[positions]
-        return self.rows[chosen], self.scores[chosen]
-
 
 def groups(scored: Scored) -> dict[str, Group]:
     """The test images by name: the normal ones, then each OOD set or, in a sweep, all others."""
     table, normal = scored.table(), scored.fitting.normal
     scores, flagged, sets = (table[name].to_numpy() for name in ("score", "is_ood", "set"))
     found = {}
-    for name, features in scored.tests.items():
+    for name, features in scored.fitting.sets.tests.items():
         own = sets == name
         group = Group(features.load(), np.arange(own.sum()), scores[own], flagged[own])
         found["ID test" if name == ID else name] = group
@@ -55,8 +50,9 @@ def groups(scored: Scored) -> dict[str, Group]:
 
 def cached(scored: list[Scored], draw: Callable[[], Mapping[str, bytes]]) -> dict[str, bytes]:
     """The figures that `draw` returns, cached under `scored`'s keys, as drawing takes seconds."""
-    key = make_key(VERSION, [each.artifact.key for each in scored])
-    artifact = Artifact(scored[0].artifact.store, f"figures/{key}")
+    scores = [each.fitting.scores for each in scored]
+    key = make_key(VERSION, [each.key for each in scores])
+    artifact = Artifact(scores[0].store, f"figures/{key}")
     if not artifact.exists():
         artifact.write(draw())
     return {name: artifact.read(name) for name in artifact.names()}
@@ -64,29 +60,27 @@ def cached(scored: list[Scored], draw: Callable[[], Mapping[str, bytes]]) -> dic
 
 def draw(scored: Scored) -> dict[str, bytes]:
     """The score histogram and the t-SNE plot as PNGs, by file name."""
-    found = groups(scored)
-    examples = {}
-    for name, group in found.items():
-        rows, scores = group.at_ranks((np.array(EXAMPLE_QUANTILES) * len(group.rows)).astype(int))
-        shown = thumbnails(group.source.images, rows, scored.fitting.features.pixel_range)
-        examples[name] = list(zip(scores, shown, strict=True))
-    threshold = scored.artifact.read_json("metrics.json")["threshold"]
-    train = scored.fitting.normal_set().features.embeddings
+    fitting = scored.fitting
+    train = fitting.normal_set().features.embeddings
     points = {"ID train": train[evenly_spaced(len(train), TSNE_POINTS)]}
-    for name, group in found.items():
-        rows = group.rows[evenly_spaced(len(group.rows), TSNE_POINTS)]
-        points[name] = group.source.features.embeddings[rows]
+    scores, examples = {}, {}
+    for name, group in groups(scored).items():
+        count, scores[name] = len(group.rows), group.scores
+        chosen = np.argsort(group.scores)[[int(share * count) for share in EXAMPLE_QUANTILES]]
+        shown = thumbnails(group.source.images, group.rows[chosen], fitting.features.pixel_range)
+        examples[name] = list(zip(group.scores[chosen], shown, strict=True))
+        plotted = group.rows[evenly_spaced(count, TSNE_POINTS)]
+        points[name] = group.source.features.embeddings[plotted]
+    threshold = fitting.scores.read_json("metrics.json")["threshold"]
     return {
-        "scores.png": figures.distributions(
-            {n: g.scores for n, g in found.items()}, threshold, examples
-        ),
+        "scores.png": figures.distributions(scores, threshold, examples),
         "features.png": figures.tsne({name: l2_normalise(rows) for name, rows in points.items()}),
     }
 
 
 def worst_mistakes(scored: Scored) -> list[ImageRow]:
     """For each group, a strip of its wrongly judged images, the most confident mistakes first."""
-    strips = []
+    strips, pixel_range = [], scored.fitting.features.pixel_range
     for position, (name, group) in enumerate(groups(scored).items()):
         is_ood, images = position > 0, group.source.images
         wrong = np.flatnonzero(group.flagged != is_ood)
@@ -98,7 +92,5 @@ def worst_mistakes(scored: Scored) -> list[ImageRow]:
         ]
         verdict = "let through" if is_ood else "flagged"
         title = f"{name}: {len(wrong):,} of {len(group.rows):,} {verdict}"
-        strips.append(
-            ImageRow(title, pictures(images, rows, captions, scored.fitting.features.pixel_range))
-        )
+        strips.append(ImageRow(title, pictures(images, rows, captions, pixel_range)))
     return strips

@@ -63,10 +63,8 @@ def compare(runs: Mapping[str, Artifact]) -> Summary:
         rows += [row | {"run": name, "backbone": backbone} for row in found]
     first = np.array(rows[0]["replicates"])
     for row in rows:
-        difference, weight = (
-            row["auroc"] - rows[0]["auroc"],
-            row.pop("weight", 0) * (row is not rows[0]),
-        )
+        difference = row["auroc"] - rows[0]["auroc"]
+        weight = row.pop("weight", 0) * (row is not rows[0])
         low, high = interval(difference, row.pop("replicates") - first, weight, weight)
         row |= {"difference": difference, "low": low, "high": high}
     headline = "Where an interval excludes 0, the choice of test images does not explain it."

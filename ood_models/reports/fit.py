@@ -56,7 +56,7 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
     )
     unseen = np.concatenate([each["score"] for each in fresh.values()] or [calibration.scores])
     classes = [
-        {"name": name, "images": len(each), "false_alarms": float(each.mean())}
+        _rate(name, each, "false_alarms")
         | {"expected": _expected(calibration, train.classes, name, tpr)}
         for name, each in flagged.items()
     ]
@@ -70,34 +70,25 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
         "fitted_images": len(split.fit),
         "calibration_images": len(calibration.scores),
         "classes": classes,
-        "normal": [
-            {
-                "name": name,
-                "images": len(each["score"]),
-                "false_alarms": float(each["is_ood"].mean()),
-            }
-            for name, each in fresh.items()
-        ],
+        "normal": [_rate(name, each["is_ood"], "false_alarms") for name, each in fresh.items()],
         "ood": [
-            {
-                "name": name,
-                "images": len(each["score"]),
-                "caught": float(each["is_ood"].mean()),
-                "auroc": auroc(unseen, each["score"]),
-            }
+            _rate(name, each["is_ood"], "caught") | {"auroc": auroc(unseen, each["score"])}
             for name, each in ood.items()
         ],
         "unusual": rows[: max(UNUSUAL, normal.strays.sum())],
     }
     top = order[:UNUSUAL]
     shown = ImageRow("", pictures(train, top, train.ids[top], fitting.features.pixel_range))
-    page = render_page(
-        summary, tables(summary)[:-1], {}, {"The most unusual training images": [shown]}
-    )
+    galleries = {"The most unusual training images": [shown]}
     return summary, {
-        "report.html": page,
-        "training_scores.csv": csv_bytes([rows[0], *(r.values() for r in rows)]),
+        "report.html": render_page(summary, tables(summary)[:-1], {}, galleries),
+        "training_scores.csv": csv_bytes(rows[0], (row.values() for row in rows)),
     }
+
+
+def _rate(name: str, flagged: np.ndarray, key: str) -> dict[str, Any]:
+    """A class's or a set's name, its size and, under `key`, the share of its images `flagged`."""
+    return {"name": name, "images": len(flagged), key: float(flagged.mean())}
 
 
 def _expected(
@@ -135,11 +126,8 @@ def _notes(fitting: Fitting, classes: list[dict[str, Any]]) -> Iterator[str]:
 def metrics(summary: Summary) -> dict[str, float]:
     """For MLflow. There is a `false_alarms` only if fresh normal images measured it."""
     found = {f"{row['name']}/{k}": row[k] for row in summary["ood"] for k in ("caught", "auroc")}
-    for key, rows in (
-        ("calibration_flagged", summary["classes"]),
-        ("false_alarms", summary["normal"]),
-    ):
-        if rows:
+    for key, part in ("calibration_flagged", "classes"), ("false_alarms", "normal"):
+        if rows := summary[part]:
             rates, counts = ([row[k] for row in rows] for k in ("false_alarms", "images"))
             found[key] = float(np.average(rates, weights=counts))
     return found

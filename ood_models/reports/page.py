@@ -36,8 +36,7 @@ def thumbnails(
     thumbs = []
     for data in images.take(wanted).encoded():
         try:
-            pixels = decode(data if isinstance(data, bytes) else b"", THUMBNAIL_SIDE, pixel_range)
-            thumbs.append(Image.fromarray(pixels))
+            thumbs.append(Image.fromarray(decode(data, THUMBNAIL_SIDE, pixel_range)))
         except UnreadableImage:
             thumbs.append(Image.new("RGB", (1, 1), "grey"))
         thumbs[-1].thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
@@ -47,7 +46,7 @@ def thumbnails(
 def pictures(
     images: ImageSet, rows: Iterable[int], captions: Iterable[str], pixel_range: PixelRange | None
 ) -> list[tuple[str, str]]:
-    """(caption, base64 JPEG thumbnail) for each of `rows`, as a `ImageRow` holds them."""
+    """(caption, base64 JPEG thumbnail) for each of `rows`, as an `ImageRow` holds them."""
     shown = []
     for caption, image in zip(captions, thumbnails(images, rows, pixel_range), strict=True):
         image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
@@ -59,12 +58,12 @@ def render_page(
     summary: Mapping[str, Any],
     tables: Sequence[Table],
     figures: Mapping[str, bytes],
-    galleries: Mapping[str, Sequence[ImageRow]] | None = None,
+    galleries: Mapping[str, Sequence[ImageRow]],
 ) -> bytes:
     """The page as UTF-8 HTML. `figures` maps captions to PNGs, `galleries` headings to strips."""
     pages = Environment(loader=PackageLoader("ood_models.reports", "."), autoescape=True)
     encoded = {caption: b64encode(png).decode() for caption, png in figures.items()}
     page = pages.get_template("page.html").render(
-        summary=summary, tables=tables, figures=encoded, galleries=galleries or {}
+        summary=summary, tables=tables, figures=encoded, galleries=galleries
     )
     return page.encode()

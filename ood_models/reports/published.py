@@ -9,6 +9,7 @@ from ood_models.reports.tables import Table, percent
 SIZES = {"cifar": (50_000, 10_000), "imagenet30": (39_000, 3_000), "imagenet": (1_281_167, 50_000)}
 """The train and test image counts of each whole dataset."""
 MOOD, GENERAL_AD = "BEiT-L", "DINOv2-L, 518 px, trained per class"
+TITLE, LABELS = "Beside published results", ("Method", "Network", "Train / test images")
 
 _MOOD_TABLE_A4 = {
     "CSI": 89.6, "Rot+Trans": 79.8, "Geom": 78.7, "Rot": 77.7, "GOAD": 74.5,
@@ -98,14 +99,7 @@ def beside_sweep(summary: dict[str, Any]) -> list[Table]:
         for d in summary["detectors"]
     ]
     rows += [[name, backbone, whole, f"{auroc:.1f}"] for name, backbone, auroc in ONE_CLASS[task]]
-    return [
-        Table(
-            "Beside published results",
-            ["Method", "Network", "Train / test images", "AUROC"],
-            rows,
-            labels=3,
-        )
-    ]
+    return [Table(TITLE, [*LABELS, "AUROC"], rows, labels=len(LABELS))]
 
 
 def beside_benchmark(summary: dict[str, Any]) -> list[Table]:
@@ -119,25 +113,11 @@ def beside_benchmark(summary: dict[str, Any]) -> list[Table]:
     ours, whole = _image_counts(summary, task)
     first = summary["results"][: len(summary["distance"])]
     cells = {row["ood"]: percent(row, "auroc") for row in first}
-    rows = [
-        [
-            f"This run: {first[0]['detector']}",
-            summary["provenance"]["backbone"],
-            ours,
-            *(cells[n] for n in shared),
-        ]
-    ]
+    method, backbone = f"This run: {first[0]['detector']}", summary["provenance"]["backbone"]
+    rows = [[method, backbone, ours, *(cells[ood] for ood in shared)]]
     for name, *values in lines:
         if set(chosen := [values[header.index(ood)] for ood in shared]) != {"-"}:
             rows.append([name, MOOD if name == "MOOD" else network, whole, *chosen])
     counts = ", ".join(summary["provenance"]["ood_images"])
     note = f"AUROC, from the MOOD and DML papers. Our OOD images: {counts}."
-    return [
-        Table(
-            "Beside published results",
-            ["Method", "Network", "Train / test images", *shared],
-            rows,
-            labels=3,
-            note=note,
-        )
-    ]
+    return [Table(TITLE, [*LABELS, *shared], rows, labels=len(LABELS), note=note)]

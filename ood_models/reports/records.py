@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.measured import Measurement
-from ood_models.features.references import FeatureSet
 from ood_models.storage.artifact import Artifact
 
 Summary = dict[str, Any]
@@ -26,28 +25,20 @@ class Scored:
 
     fitting: Fitting
 
-    @property
-    def tests(self) -> dict[str, FeatureSet]:
-        return self.fitting.sets.tests
-
-    @property
-    def artifact(self) -> Artifact:
-        return self.fitting.scores
-
     def measured(self) -> dict[str, Measurement]:
         """The metrics against each OOD set or, in a sweep, of the normal class."""
-        found = self.artifact.read_json("metrics.json")["measured"]
+        found = self.fitting.scores.read_json("metrics.json")["measured"]
         return {name: Measurement(**each) for name, each in found.items()}
 
     def table(self) -> pa.Table:
         """A row for each test image."""
-        return self.artifact.read_table("scores.parquet")
+        return self.fitting.scores.read_table("scores.parquet")
 
     def with_errors(self, table: pa.Table, constants: Mapping[str, Any]) -> pa.Table:
         """Its rows, then one for each unreadable image, all behind the `constants` columns."""
         errors = [
             {"set": name, "id": image, "error": why}
-            for name, each in self.tests.items()
+            for name, each in self.fitting.sets.tests.items()
             for image, why in each.load().unreadable.items()
         ]
         schema = pa.schema(dict.fromkeys(("set", "id", "error"), pa.string()))

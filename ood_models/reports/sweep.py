@@ -114,17 +114,16 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     others = [name for row in summary["classes"] for name in row["auroc_against"]]
     columns = list(dict.fromkeys(names + others))
     matrix = [[row["auroc_against"].get(name) for name in columns] for row in summary["classes"]]
-    hardest = min(summary["classes"], key=lambda row: row["auroc"])["name"]
+    ranked = [row["name"] for row in sorted(summary["classes"], key=lambda row: row["auroc"])]
+    hardest, detector = ranked[0], summary["detectors"][0]["detector"]
     first_seed = {result.name: result.first for result in results if result.seed == results[0].seed}
 
     def draw() -> dict[str, bytes]:
-        shown = sorted(summary["classes"], key=lambda row: row["auroc"])[: figures.MOST_ANNOTATED]
-        parts = {row["name"]: closeup.groups(first_seed[row["name"]]).values() for row in shown}
+        shown = ranked[: figures.MOST_ANNOTATED]
+        parts = {name: closeup.groups(first_seed[name]).values() for name in shown}
         pairs = {name: (normal.scores, ood.scores) for name, (normal, ood) in parts.items()}
         return closeup.draw(first_seed[hardest]) | {
-            "auroc_matrix.png": figures.auroc_matrix(
-                summary["detectors"][0]["detector"], names, columns, matrix
-            ),
+            "auroc_matrix.png": figures.auroc_matrix(detector, names, columns, matrix),
             "roc.png": figures.roc_curves(pairs),
         }
 
@@ -138,17 +137,10 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     worst_mistakes = {
         f"The worst mistakes with {hardest} as normal": closeup.worst_mistakes(first_seed[hardest])
     }
-    return (
-        drawn
-        | table_files(listed, summary)
-        | {
-            "report.html": render_page(summary, listed, captions, worst_mistakes),
-            "results.csv": csv_bytes([["detector", "class", *keys, "notes"], *rows]),
-            "auroc_matrix.csv": csv_bytes(
-                [
-                    ["class", *columns],
-                    *([name, *row] for name, row in zip(names, matrix, strict=True)),
-                ]
-            ),
-        }
-    )
+    named_matrix = ([name, *row] for name, row in zip(names, matrix, strict=True))
+    made = {
+        "report.html": render_page(summary, listed, captions, worst_mistakes),
+        "results.csv": csv_bytes(["detector", "class", *keys, "notes"], rows),
+        "auroc_matrix.csv": csv_bytes(["class", *columns], named_matrix),
+    }
+    return drawn | table_files(listed, summary) | made

@@ -22,6 +22,15 @@ LEGEND = (
     "Percentages. FPR95 is the OOD let through when 95% of ID is kept; FPR95-OOD is the ID "
     "rejected when 95% of OOD is caught. ID kept and OOD rejected are at the calibrated threshold."
 )
+LATEX_ESCAPES = {char: rf"\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "±": r"$\pm$",
+}
 
 
 @dataclass(frozen=True)
@@ -106,17 +115,7 @@ def table_files(tables: Sequence[Table], summary: Mapping[str, Any]) -> dict[str
 
 def _escape_latex(text: str) -> str:
     """The text on one line, with LaTeX's special characters escaped."""
-    named = {
-        "\\": "textbackslash",
-        "~": "textasciitilde",
-        "^": "textasciicircum",
-        "<": "textless",
-        ">": "textgreater",
-    }
-    special = {char: rf"\{name}{{}}" for char, name in named.items()} | {
-        c: rf"\{c}" for c in "&%$#_{}"
-    }
-    return " ".join(text.split()).translate(str.maketrans(special | {"[": "{[}", "±": r"$\pm$"}))
+    return " ".join(text.split()).translate(str.maketrans(LATEX_ESCAPES))
 
 
 def _escape_md(text: str) -> str:
@@ -124,10 +123,10 @@ def _escape_md(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&$~#!]", r"\\\g<0>", " ".join(text.split()))
 
 
-def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+def csv_bytes(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:
     """The rows as CSV, formulas escaped. A byte-order mark tells spreadsheets that it is UTF-8."""
     out = io.StringIO()
-    csv.writer(out).writerows([escape_formula(cell) for cell in row] for row in rows)
+    csv.writer(out).writerows(map(escape_formula, row) for row in (header, *rows))
     return out.getvalue().encode("utf-8-sig")
 
 
