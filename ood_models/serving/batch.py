@@ -98,12 +98,10 @@ def _check_output(name: str) -> Path:
     if out.exists() and not (out.is_file() and not out.stat().st_size):
         columns: list[str] = []
         with suppress(OSError, ValueError), out.open("rb") as file:
-            is_csv = out.suffix.lower() == ".csv"
-            columns = (
-                file.readline(200).decode().strip().split(",")
-                if is_csv
-                else pq.read_schema(file).names
-            )
+            if out.suffix.lower() == ".csv":
+                columns = file.readline(200).decode().strip().split(",")
+            else:
+                columns = pq.read_schema(file).names
         if columns not in (list(COLUMNS), [*COLUMNS, "class"]):
             raise UserError(f"{out} exists and is not a table of scores. Name another file.")
     return out
