@@ -30,7 +30,7 @@ def search(plan: TunePlan, parent: Run) -> Results:
             if (name := f"trial {row['trial']}") not in runs:
                 runs[name], logged[name] = stack.enter_context(tracked(name, parent)), 0
                 runs[name].log(plan.recipe.values() | row["settings"])
-            points = list(row.pop("points").values())[logged[name] :]
+            points = row.pop("points")[logged[name] :]
             logged[name] += len(points)
             if points:
                 runs[name].log_curves(points)

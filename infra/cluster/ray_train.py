@@ -81,7 +81,7 @@ def _join(backend: str, file: str, rank: int, count: int, timeout: float) -> Non
 
 
 class _SendProgress(UserCallback):
-    """Passes what the workers report on to the flow, with all the curves' points so far."""
+    """Passes on what the workers report, with all the curves' points so far."""
 
     def __init__(self, send: Report) -> None:
         self.send = send
@@ -96,10 +96,10 @@ class _SendProgress(UserCallback):
 
 def fit(request: tuple[Job, int, float], report: Report) -> None:
     """Train one job. The request also has `run_trainer`'s `at_once` and `wait`."""
-    run_trainer(*request, _SendProgress(report))
+    run_trainer(*request, report)
 
 
-def run_trainer(job: Job, at_once: int, wait: float, callback: Any) -> None:
+def run_trainer(job: Job, at_once: int, wait: float, report: Report) -> None:
     """Run the job on workers that leave room for `at_once` such jobs, once there are enough.
 
     Ray keeps the checkpoints in the job's folder. Each attempt is a run of its own name, since
@@ -127,7 +127,7 @@ def run_trainer(job: Job, at_once: int, wait: float, callback: Any) -> None:
                 storage_filesystem=filesystem,
                 failure_config=FailureConfig(RESTARTS),
                 checkpoint_config=CheckpointConfig(num_to_keep=1),
-                callbacks=[callback],
+                callbacks=[_SendProgress(report)],  # type: ignore[list-item]
             ),
         ).fit()
         if message := messages.received(mistake):

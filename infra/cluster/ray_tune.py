@@ -55,7 +55,13 @@ def _trial(
         if "auroc" in point:
             tune.report(point | {"points": points[:count]})
     if not job.result.exists():
-        run_trainer(job, at_once, wait, TuneReportCallback())
+        run_trainer(job, at_once, wait, partial(_report_rung, TuneReportCallback()))
+
+
+def _report_rung(to_tune: Any, metrics: dict[str, Any]) -> None:
+    """Pass a Train report on if it has an AUROC. Tune wants one in every result."""
+    if "auroc" in metrics:
+        to_tune.after_report(None, [metrics], None)
 
 
 @dataclass
@@ -66,16 +72,14 @@ class _Trials(tune.Callback):
     rows: dict[str, dict[str, Any]]
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        row = {"trial": trials.index(trial) + 1, "settings": trial.config, "points": {}}
+        row = {"trial": trials.index(trial) + 1, "settings": trial.config, "points": []}
         self.rows[trial.trial_id] = row | {"epochs": 0, "auroc": None, "error": None}
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: Any, **info: Any
     ) -> None:
         row = self.rows[trial.trial_id]
-        row["points"] |= {point["step"]: point for point in result["points"]}
-        if "auroc" in result:
-            row |= {"epochs": result["epoch"], "auroc": result["auroc"]}
+        row |= {"epochs": result["epoch"], "auroc": result["auroc"], "points": result["points"]}
         self.send(list(self.rows.values()))
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:

@@ -23,7 +23,7 @@ def list_dir(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
     """
     try:
         with os.scandir(folder) as found:
-            names = [e.name for e in found if e.name.lower().endswith(only) or e.is_dir()]
+            names = [e.name for e in found if e.name.lower().endswith(only) or os.path.isdir(e)]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     shown = (n for n in names if not n.startswith(".") and n not in ("__MACOSX", "@eaDir"))
