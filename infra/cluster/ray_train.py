@@ -97,6 +97,7 @@ class _SendProgress(UserCallback):
 def fit(request: tuple[Job, int, float], report: Report) -> None:
     """Train one job. The request also has `run_trainer`'s `at_once` and `wait`."""
     run_trainer(*request, report)
+    request[0].work.delete()
 
 
 def run_trainer(job: Job, at_once: int, wait: float, report: Report) -> None:
@@ -132,7 +133,6 @@ def run_trainer(job: Job, at_once: int, wait: float, report: Report) -> None:
         ).fit()
         if message := messages.received(mistake):
             raise UserError(message)
-    job.work.delete()
 
 
 def _train_on_worker(job: Job, threads: int, mistake: Artifact) -> None:

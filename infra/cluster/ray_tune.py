@@ -37,12 +37,14 @@ def search(
             tune_config=tune.TuneConfig(
                 num_samples=count,
                 search_alg=BasicVariantGenerator([usual], at_once, random_state=job.seed),
-                # One past the last epoch, so that a trial which gets there ends by itself.
-                scheduler=ASHAScheduler("epoch", "auroc", "max", epochs[-1] + 1, epochs[0], 2),
+                scheduler=ASHAScheduler("epoch", "auroc", "max", epochs[-1], epochs[0], 2),
             ),
             run_config=tune.RunConfig("search", path, filesystem, verbose=0, callbacks=[trials]),
         ).fit()
-    return list(trials.rows.values())
+    rows = sorted(trials.rows.values(), key=lambda row: row["trial"])
+    for row in (row for row in rows if row["epochs"] == epochs[-1]):
+        job.trial(row["settings"], validation).work.delete()
+    return rows
 
 
 def _trial(

@@ -23,7 +23,9 @@ def list_dir(folder: Path, only: tuple[str, ...] = ("",)) -> list[Path]:
     """
     try:
         with os.scandir(folder) as found:
-            names = [e.name for e in found if e.name.lower().endswith(only) or os.path.isdir(e)]
+            # An entry's own is_dir needs no system call, but raises on a link that loops.
+            paths = (Path(entry) if entry.is_symlink() else entry for entry in found)
+            names = [e.name for e in paths if e.name.lower().endswith(only) or e.is_dir()]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     shown = (n for n in names if not n.startswith(".") and n not in ("__MACOSX", "@eaDir"))

@@ -94,6 +94,12 @@ def test_an_ambiguous_layout_names_the_cause(tmp_path, names, message):
         open_images(make(tmp_path, *names), TRAIN)
 
 
+def test_a_link_that_loops_hides_no_split(tmp_path):
+    source = make(tmp_path, "train/a", "test/a")
+    (tmp_path / "loop").symlink_to("loop")
+    assert files(open_images(source, TRAIN), tmp_path) == ["train/a"]
+
+
 @pytest.fixture(params=["csv", "parquet"])
 def table(request, tmp_path):
     """Writes the columns beside one of images, and returns the table as a source."""
