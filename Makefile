@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder's date changes when a file is added to it, which a strict editable install must hear of.
 PACKAGES := $(shell find ood_models tasks flows infra -type d -not -name __pycache__)
 
-.PHONY: run install test test-slow lint bench
+.PHONY: run install test test-slow lint bench docs
 
 run: install
 	$(BIN)/mood sweep digits --preset fast
@@ -21,6 +21,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/api.py
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

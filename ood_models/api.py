@@ -128,6 +128,7 @@ class OODDetector:
         return self._saved
 
     def _column(self, images: Images, name: str, tpr: float | None) -> np.ndarray:
+        """One column of `rows`, where every image must be readable."""
         rows = self.rows(images, tpr)
         if errors := {row["path"]: row["error"] for row in rows if "error" in row}:
             raise UserError(

@@ -1,8 +1,11 @@
 """The manual's commands: all of them parse, and the quick ones run as they are written."""
 
+import math
 import re
+import runpy
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,9 +17,12 @@ import running
 from mood.flows.catalog import FLOWS
 from mood.flows.cli import app, commands, session
 from mood.flows.parameters import resolve
+from ood_models import OODDetector
 from ood_models.detectors import make_detector
 from ood_models.features.embeddings import Features, Head
+from ood_models.networks.resolve import resolve_network
 from ood_models.settings import ScoreSettings
+from ood_models.settings.recipes import make_recipe
 from samples import flat_folder
 
 ROOT = Path(__file__).parents[1]
@@ -68,6 +74,33 @@ def test_one_call_gives_a_classifiers_arrays(photos):
     torch.save(timm.create_model("resnet18", num_classes=2).state_dict(), "model.pth")
     exec(python_block("features_of"), names := {})
     assert names["found"].logits.shape == (23, 2)
+
+
+def test_the_api_page_is_what_the_docstrings_give():
+    assert runpy.run_path(ROOT / "docs/api.py")["page"]() == (ROOT / "docs/api.md").read_text()
+
+
+def test_every_link_has_its_page_and_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, _, anchor in (
+            link.partition("#") for link in re.findall(r"\]\((.+?)\)", page.read_text())
+        ):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_example_readout_and_objective(photos, backbone):
+    Path("mirrored.py").write_text(python_block("class Mirrored("))
+    detector = OODDetector(backbone=backbone, detector="mirrored.py:MirroredKNN")
+    assert detector.fit("photos/normal").predict("photos/new").all()
+
+    Path("poly.py").write_text(python_block("class Poly"))
+    recipe, network = make_recipe("poly.py:Poly:epsilon=2"), resolve_network(str(backbone))
+    made = recipe.objective(replace(network, classes=("a", "b")), network.build(), recipe.options)
+    loss = made.loss(None, torch.zeros(1, 2), torch.tensor([0]), 0)
+    assert loss.item() == pytest.approx(math.log(2) + 1)
 
 
 def test_the_example_detector(photos):

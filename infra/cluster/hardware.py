@@ -35,6 +35,7 @@ def free_memory(machine: Hardware) -> list[int]:
 
 @cache
 def _probe(address: str, store: str, device: str, precision: str) -> Hardware:
+    """Ask the cluster what it has, and check that its nodes see the storage."""
     doing = f"Checking the cluster at {workspace.without_credentials(address)}"
     with messages.scratch(store) as marker, progress(doing, None):
         marker.write({})

@@ -21,6 +21,7 @@ def scratch(store: str) -> Iterator[Artifact]:
 
 
 def send(place: Artifact, value: Any) -> None:
+    """Leave a value there, in place of any earlier one."""
     place.write({VALUE: json_bytes(value)})
 
 

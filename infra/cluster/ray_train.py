@@ -146,6 +146,7 @@ def _train_on_worker(job: Job, threads: int, mistake: Artifact) -> None:
 
 
 def _report(metrics: dict[str, Any], files: dict[str, bytes] | None) -> None:
+    """The loop's `Report`: hand the metrics and any checkpoint to Ray Train."""
     with TemporaryDirectory() as folder:
         Artifact.at(folder).write(files or {})
         checkpoint = Checkpoint.from_directory(folder) if files else None

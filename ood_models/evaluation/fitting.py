@@ -34,6 +34,7 @@ class Fitting:
     def of(
         cls, spec: str, sets: FeatureSets, settings: Settings, seed: int, normal: str | None = None
     ) -> Self:
+        """The fitting of the detector `spec`, on the readout that it asks for."""
         return cls(spec, sets.for_detector(spec), seed, settings.tpr, settings.trim, normal)
 
     @property
@@ -71,6 +72,7 @@ class Fitting:
         return artifact
 
     def fitted(self) -> Detector:
+        """The fitted detector itself."""
         return make_detector(self.detector).load(self.fit())
 
     def calibrate(self) -> Artifact:

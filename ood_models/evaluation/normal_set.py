@@ -61,6 +61,7 @@ class NormalSet:
         return trimmed if smallest >= detector.fewest_images else split
 
     def fit(self, detector: Detector, seed: int) -> Detector:
+        """Fit the detector on its split's rows."""
         return detector.fit(self.features.take(self.split(detector, seed).fit))
 
     def calibrate(self, fitted: Detector, seed: int) -> Calibration:

@@ -40,7 +40,7 @@ class Head:
         return l2_normalise(embeddings) @ l2_normalise(self.weight).T
 
     def logits(self, embeddings: np.ndarray) -> np.ndarray:
-        """(N, K) float64."""
+        """(N, K) float64 logits for (N, d) embeddings."""
         if self.kind == "cosine":
             return self.scale * self.cosines(embeddings)
         return embeddings.astype(np.float64) @ self.weight.T + self.bias
@@ -48,9 +48,10 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """Raw (N, d) embeddings. `network` names what made them, so that two kinds never mix.
+    """`embeddings` (N, d) as the network gave them, with (N,) class numbers as `labels`.
 
-    The last three fields are there for the detectors that declare a need for them.
+    `network` names what made them, so that two kinds never mix. `head`, `second` and `noise` are
+    there for the detectors that need them.
     """
 
     embeddings: np.ndarray

@@ -96,6 +96,7 @@ def _classes(features: Features, fewest: int) -> Iterator[np.ndarray]:
 
 
 def _distance(cosines: np.ndarray) -> np.ndarray:
+    """The Euclidean distances between unit vectors with these cosines."""
     return np.sqrt(np.maximum(2 - 2 * cosines, 0))
 
 
@@ -138,5 +139,6 @@ def _leaves(
 
 
 def _components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A number for each of `count` rows, shared by those that the pairs connect."""
     links = coo_array((np.ones(len(first)), (first, second)), (count, count))
     return connected_components(links, directed=False)[1]

@@ -15,7 +15,10 @@ from ood_models.settings.specs import build
 
 @dataclass
 class ForwardPass:
-    """One batch at a network. Every readout that is asked of the batch gets the same object."""
+    """One batch at a network, shared by every readout that is asked of it.
+
+    It has the normalised `inputs`, the backbone as `run(inputs)`, and any `head`.
+    """
 
     inputs: torch.Tensor  # (N, C, H, W), normalised
     run: Callable[[torch.Tensor], torch.Tensor]  # the backbone, from such inputs to (N, d)

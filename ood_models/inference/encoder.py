@@ -79,6 +79,7 @@ class Encoder:
             torch.set_num_threads(cores)
 
     def _read_batch(self, images: list[Encoded]) -> list[tuple[Embedding, ...]]:
+        """Decode a batch, and take every readout of it."""
         steps = self.preprocessing
         pixels, failures = steps.read(images)
         with self._turn, torch.inference_mode(not self.gradients):

@@ -77,6 +77,7 @@ class ClassScores:
 
     @property
     def first(self) -> Scored:
+        """The first detector's scores, which the figures show."""
         return next(iter(self.by_detector.values()))
 
 

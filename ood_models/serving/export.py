@@ -46,10 +46,11 @@ def from_record(
     """From a `record`. A detector's file that the user has `named` needs no further trust."""
     spec = fitted["detector"]
     networks = tuple(Network.of(each, store, trust_code) for each in fitted["networks"])
-    require_trust(UserCode.parse(spec), trust_code or named)
+    require_trust(code := UserCode.parse(spec), trust_code or named)
     if code_version(spec) != fitted["code_version"]:
         raise UserError(f"{spec} has changed since the run. Run it again, and export that run.")
     detector = make_detector(spec).load(Artifact(store, fitted["state"]))
+    require_trust(UserCode.parse(detector.readout), trust_code or (named and bool(code)))
     images = ImageSet.load(Artifact(store, fitted["images"]))
     if fitted["normal"] is not None:
         images = images.only([fitted["normal"]])

@@ -71,6 +71,7 @@ class SavedDetector:
 
     @cached_property
     def _loaded(self) -> list[tuple[Encoder, Head | None]]:
+        """Each network's encoder and head, built on first use."""
         runtime = choose_runtime(self.device, self.precision)
         return [
             (Encoder(n, runtime, readouts=[self.detector.readout]), n.head()) for n in self.networks
@@ -93,6 +94,7 @@ class SavedDetector:
                     yield next(judged) if isinstance(first, np.ndarray) else {"error": str(first)}
 
     def _decide(self, embedded: list[tuple[Embedding, ...]], tpr: float) -> Iterator[Row]:
+        """The rows of readable images, from each one's embedding by each network."""
         name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
         first, *second = (
             Features(np.array(rows), np.zeros(len(rows), int), name, head)
@@ -145,6 +147,7 @@ class SavedDetector:
             require_trust(UserCode.parse(about["detector"]), trust_code)
             spec = _found_code(about["detector"], root, "detector")
             detector = make_detector(spec).load(root / "state")
+            require_trust(UserCode.parse(detector.readout), trust_code)
             calibration = Calibration.load(root / "calibration")
         except OSError as error:
             raise UserError(f"{folder} is not a whole saved detector: {error}.") from error

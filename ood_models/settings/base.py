@@ -20,10 +20,12 @@ COMMON_PRESETS: dict[str, dict[str, Any]] = {
 
 
 def setting(default: Any, description: str) -> Any:
+    """Declare a setting: a dataclass field with the text that --help shows."""
     return field(default=default, metadata={"help": description})
 
 
 def flag(name: str) -> str:
+    """A setting's name as it is written on the command line."""
     return "--" + name.replace("_", "-")
 
 
@@ -48,11 +50,12 @@ class Options:
 
     @classmethod
     def of(cls, **given: Any) -> Self:
+        """Settings from keyword arguments, with the preset's values for the rest."""
         return cls(**cls.completed(given))
 
     @classmethod
     def completed(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """With the preset's values. A caller may give a path, or one value in place of several."""
+        """Add the preset's values, and accept a path for text and one value for a list."""
         types = {each.name: each.type for each in fields(cls)}
         values = {**cls.defaults(given), **given}
         for name, value in values.items():
@@ -122,6 +125,7 @@ class Settings(Options):
         return self.shape[0] if self.shape else None
 
     def title(self, name: str, seed: int) -> str:
+        """A run's name, with its seed if there are several."""
         return name if len(self.seed) == 1 else f"{name} (seed {seed})"
 
     def _require_positive(self, *names: str) -> None:

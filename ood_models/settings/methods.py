@@ -1,4 +1,4 @@
-"""A benchmark's methods, as data: the networks to train, and the detectors to read them with."""
+"""Methods, as data: the networks to train, and the detectors to read them with."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ class Arm:
 
 @dataclass(frozen=True)
 class Method:
+    """What `--method` names: a description, and the arms to run."""
+
     about: str
     arms: tuple[Arm, ...]
 
@@ -84,7 +86,7 @@ METHODS = {
 
 
 def feature_detectors(classes: int) -> tuple[str, ...]:
-    """Those that suit so many classes, the default first."""
+    """The distance detectors that suit so many classes, with the default first."""
     if classes < 2:
         return ONE_CLASS_DETECTOR, "knn", "mahalanobis"
     first = FEATURE_DETECTORS[0] if classes >= FEWEST_RELATIVE_CLASSES else ONE_CLASS_DETECTOR

@@ -183,6 +183,7 @@ def _parse(spec: str) -> tuple[str, dict[str, Any], str]:
 
 
 def recipe_name(spec: str) -> str:
+    """The recipe's name, without any file or options."""
     return _parse(spec)[0]
 
 

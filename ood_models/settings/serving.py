@@ -15,6 +15,8 @@ from ood_models.settings.base import (
 
 @dataclass(frozen=True, kw_only=True)
 class FitSettings(ClassifierSettings):
+    """The settings of `mood fit`."""
+
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = COMMON_PRESETS
 
     dataset: str = setting("", "Normal images: a folder, class folders, Parquet or a CSV list.")
@@ -36,6 +38,8 @@ class FitSettings(ClassifierSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreSettings(Options):
+    """The settings of `mood score`."""
+
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("detector", "paths")
 
     detector: str = setting("", "A saved detector's folder.")
@@ -59,6 +63,7 @@ class ScoreSettings(Options):
             raise UserError(f"--fail-above is a fraction such as 0.1, not {self.fail_above:g}.")
 
     def gate(self, rate: float) -> None:
+        """Raise RateExceeded if this share of flagged images is above --fail-above."""
         if self.fail_above is not None and rate > self.fail_above:
             raise RateExceeded(
                 f"{100 * rate:.1f}% of the images are OOD or unreadable, which is above "

@@ -81,6 +81,7 @@ class UserCode:
 
     @property
     def file(self) -> Path | None:
+        """The file's full path, or None for a module."""
         return Path(self.source).expanduser().absolute() if self.source.endswith(".py") else None
 
     def spec_at(self, file: str | Path) -> str:

@@ -42,6 +42,7 @@ def augment(squares: torch.Tensor, kind: Augmentation, wanted: Preprocessing) ->
 
 
 def _jitter(images: torch.Tensor) -> torch.Tensor:
+    """Vary each image's brightness, contrast and saturation."""
     factors = images.new_empty(3, len(images), 1, 1, 1).uniform_(1 - JITTER, 1 + JITTER)
     brightness, contrast, saturation = factors
     images = (images * brightness).clamp_(0, 255)

@@ -18,7 +18,7 @@ DECODED_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Order:
-    """A new shuffle each epoch. A step's images depend on the seed, never on the worker count."""
+    """Which images each step sees: shuffled each epoch by the seed, whatever the worker count."""
 
     images: int
     batch_size: int
@@ -26,6 +26,7 @@ class Order:
 
     @property
     def batch(self) -> int:
+        """How many images a step sees."""
         return min(self.batch_size, self.images)
 
     @property
@@ -33,6 +34,7 @@ class Order:
         return self.images // self.batch
 
     def rows(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """The row numbers of each step's images, from step `start` up to `stop`."""
         shuffled = None
         for step in range(start, stop):
             epoch, position = divmod(step, self.steps_per_epoch)
@@ -42,13 +44,15 @@ class Order:
 
 
 class Batch(NamedTuple):
+    """Decoded images on the device, with their labels."""
+
     squares: torch.Tensor  # (N, 3, side, side) uint8
     labels: torch.Tensor
     readable: torch.Tensor  # 1.0, or 0.0 for an image that must not count
 
 
 class Batches:
-    """A set that fits in RESIDENT_BYTES stays on the device. A larger one is read as it is used."""
+    """Loads batches. A set within RESIDENT_BYTES stays on the device; a larger one streams."""
 
     def __init__(self, images: ImageSet, preprocessing: Preprocessing, device: str) -> None:
         self.images, self.preprocessing, self.device = images, preprocessing, device
@@ -72,6 +76,7 @@ class Batches:
                 yield Batch(*(each.to(self.device, non_blocking=True) for each in batch))
 
     def _read(self, rows: np.ndarray) -> Batch:
+        """Decode these rows. An unreadable image is noted, and given no weight."""
         images = self.images.take(rows)
         squares, failures = self.preprocessing.read(images.verified(), self.side)
         self.unreadable.update({images.ids[row]: str(why) for row, why in failures.items()})

@@ -110,6 +110,7 @@ def _store_checkpoint(job: Job, metrics: dict[str, Any], files: dict[str, bytes]
 
 
 def _seed(*keys: int) -> None:
+    """Seed PyTorch from several numbers."""
     torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
 
 

@@ -18,6 +18,8 @@ class Center(CrossEntropy):
 
     @dataclass(frozen=True, kw_only=True)
     class Options(CrossEntropy.Options):
+        """The weight ω, and when it takes effect."""
+
         omega: float = 0.005  # the final weight
         omega_from: float = 60 / 200  # the share of the run after which it is a fifth of that
         omega_full: float = 80 / 200

@@ -21,6 +21,8 @@ class CrossEntropy(Objective):
 
     @dataclass(frozen=True, kw_only=True)
     class Options(Objective.Options):
+        """The kind of head, and the share of each label that is spread over all classes."""
+
         head: HeadKind = "linear"
         label_smoothing: float = 0.0
 

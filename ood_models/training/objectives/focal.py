@@ -13,6 +13,8 @@ class Focal(CrossEntropy):
 
     @dataclass(frozen=True, kw_only=True)
     class Options(CrossEntropy.Options):
+        """`gamma` is the exponent γ."""
+
         gamma: float = 2.0
 
         def __post_init__(self) -> None:

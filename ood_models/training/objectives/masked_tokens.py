@@ -43,6 +43,8 @@ class MaskedTokens(Objective):
 
     @dataclass(frozen=True, kw_only=True)
     class Options(Objective.Options):
+        """The share of each image's patches that is hidden."""
+
         mask_ratio: float = 0.4
 
         def __post_init__(self) -> None:

@@ -57,6 +57,8 @@ class Tokenizer(Objective):
 
     @dataclass(frozen=True, kw_only=True)
     class Options(Objective.Options):
+        """How many tokens there are."""
+
         vocabulary: int = 512
 
         def __post_init__(self) -> None:
@@ -96,6 +98,7 @@ class Tokenizer(Objective):
 
     @property
     def _codes(self) -> torch.Tensor:
+        """The (vocabulary, CODE_WIDTH) codebook, with rows of length 1."""
         return functional.normalize(self.codes)
 
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:

@@ -69,6 +69,13 @@ def test_a_detector_that_is_code_needs_trust(name):
         export(Artifact.at("store") / "runs/sample", None, None, None)
 
 
+def test_a_stored_option_cannot_make_a_readout_name_code():
+    edit("detector", "detector.json", detector="odin")
+    edit("detector/state", "detector.json", options={"epsilon": "x.py:f"})
+    with pytest.raises(UserError, match="--trust-code"):
+        OODDetector.load("detector")
+
+
 def test_even_trusted_code_must_be_the_folders_own():
     edit("detector", "detector.json", detector="../x.py:f")
     with pytest.raises(UserError, match="outside its own folder"):
