@@ -52,7 +52,7 @@ def describe(path: str) -> Iterator[str]:
 def page() -> str:
     parts = [
         "# Python API",
-        "Made from the docstrings by `make docs`. The flows are listed in [Services](services.md#four-ways-in).",
+        "Made from the docstrings by `make docs`. [Services](services.md) lists the flows.",
     ]
     for title, paths in SECTIONS.items():
         parts += [f"## {title}", *(part for path in paths for part in describe(path))]
