@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from concurrent.futures import CancelledError
 from datetime import timedelta
 from functools import partial
 from tempfile import NamedTemporaryFile, TemporaryDirectory
@@ -18,6 +19,7 @@ from ray.train import (
     UserCallback,
 )
 from ray.train.backend import Backend
+from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 from torch import distributed
@@ -100,11 +102,13 @@ def fit(request: tuple[Job, int, float], report: Report) -> None:
     request[0].work.delete()
 
 
-def run_trainer(job: Job, at_once: int, wait: float, report: Report) -> None:
+def run_trainer(
+    job: Job, at_once: int, wait: float, report: Report, stop: Artifact | None = None
+) -> None:
     """Run the job on workers that leave room for `at_once` such jobs, once there are enough.
 
-    Ray keeps the checkpoints in the job's folder. Each attempt is a run of its own name, since
-    Ray's record of an earlier one may be cut short by a kill, or be another release's.
+    They end early if `stop` is written. Ray keeps the checkpoints in the job's folder. Each attempt
+    has its own name, since Ray's record of an earlier one may be cut short, or another release's.
     """
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # Reports wait for this poll.
     gpu = job.runtime.device == "cuda"
@@ -115,7 +119,7 @@ def run_trainer(job: Job, at_once: int, wait: float, report: Report) -> None:
     )
     with messages.scratch(job.train.store) as mistake:
         TorchTrainer(
-            partial(_train_on_worker, job, max(cpus, 1), mistake),
+            partial(_train_on_worker, job, max(cpus, 1), mistake, stop),
             torch_config=_Config(),
             scaling_config=ScalingConfig(
                 num_workers=job.workers,
@@ -135,19 +139,23 @@ def run_trainer(job: Job, at_once: int, wait: float, report: Report) -> None:
             raise UserError(message)
 
 
-def _train_on_worker(job: Job, threads: int, mistake: Artifact) -> None:
+def _train_on_worker(job: Job, threads: int, mistake: Artifact, stop: Artifact | None) -> None:
     """The function that Ray Train runs on each worker, and runs again after a failure."""
     torch.set_num_threads(threads)
     last = ray.train.get_checkpoint()
     try:
-        train(job, _report, last and job.work / "/".join(last.path.split("/")[-2:]))
+        train(job, partial(_report, stop), last and job.work / "/".join(last.path.split("/")[-2:]))
+    except CancelledError:
+        return
     except UserError as error:  # If it were raised, Ray would try again.
         messages.send(mistake, str(error))
 
 
-def _report(metrics: dict[str, Any], files: dict[str, bytes] | None) -> None:
+def _report(stop: Artifact | None, metrics: dict[str, Any], files: dict[str, bytes] | None) -> None:
     """The loop's `Report`: hand the metrics and any checkpoint to Ray Train."""
     with TemporaryDirectory() as folder:
         Artifact.at(folder).write(files or {})
         checkpoint = Checkpoint.from_directory(folder) if files else None
         ray.train.report(metrics, checkpoint, checkpoint_dir_name=f"{metrics['step']:012}")
+    if stop and broadcast_from_rank_zero(stop.exists()):
+        raise CancelledError

@@ -1,7 +1,9 @@
 """Ray Tune over Ray Train. This runs inside the cluster."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from ray import tune
@@ -13,6 +15,7 @@ from mood.infra.cluster import messages
 from mood.infra.cluster.ray_driver import Report
 from mood.infra.cluster.ray_train import run_trainer
 from ood_models.plans.tune import Ranges
+from ood_models.storage.artifact import Artifact
 from ood_models.training.job import Job
 from ood_models.training.validation import Validation, rungs
 
@@ -27,12 +30,14 @@ def search(
     """
     job, ranges, validation, count, at_once, wait = request
     usual = {name: job.recipe.values()[name] for name in ranges}
-    epochs, trials = rungs(job.recipe.epochs), _Trials(report, {})
     with messages.scratch(job.train.store) as scratch:
+        epochs, trials = rungs(job.recipe.epochs), _Trials(report, scratch, {})
         filesystem, path = scratch.filesystem_and_path()
-        tune.Tuner(
+        results: Any = tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
-            tune.with_resources(partial(_trial, job, validation, at_once, wait), {"memory": 1}),
+            tune.with_resources(
+                partial(_trial, job, validation, scratch, at_once, wait), {"memory": 1}
+            ),
             param_space={name: tune.loguniform(*ends) for name, ends in ranges.items()},
             tune_config=tune.TuneConfig(
                 num_samples=count,
@@ -41,14 +46,22 @@ def search(
             ),
             run_config=tune.RunConfig("search", path, filesystem, verbose=0, callbacks=[trials]),
         ).fit()
-    rows = sorted(trials.rows.values(), key=lambda row: row["trial"])
+        for row, result in zip(
+            rows := sorted(trials.rows.values(), key=itemgetter("trial")), results, strict=True
+        ):
+            row["error"] = result.error and str(result.error).strip().rpartition("\n")[2]
     for row in (row for row in rows if row["epochs"] == epochs[-1]):
         job.trial(row["settings"], validation).work.delete()
     return rows
 
 
 def _trial(
-    job: Job, validation: Validation, at_once: int, wait: float, config: dict[str, float]
+    job: Job,
+    validation: Validation,
+    scratch: Artifact,
+    at_once: int,
+    wait: float,
+    config: dict[str, float],
 ) -> None:
     """Report the rungs that an earlier search reached, then train on in one Train run."""
     job = job.trial(config, validation)
@@ -57,12 +70,16 @@ def _trial(
         if "auroc" in point:
             tune.report(point | {"points": points[:count]})
     if not job.result.exists():
-        run_trainer(job, at_once, wait, partial(_report_rung, TuneReportCallback()))
+        # A Train run that is killed keeps its CPUs unless Ray's dashboard runs. So Tune waits for a
+        # trial that it stops, whose workers end when they see `stop`.
+        os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "300"
+        stop = scratch / tune.get_context().get_trial_id()
+        run_trainer(job, at_once, wait, partial(_report_rung, TuneReportCallback(), stop), stop)
 
 
-def _report_rung(to_tune: Any, metrics: dict[str, Any]) -> None:
+def _report_rung(to_tune: Any, stop: Artifact, metrics: dict[str, Any]) -> None:
     """Pass a Train report on if it has an AUROC. Tune wants one in every result."""
-    if "auroc" in metrics:
+    if "auroc" in metrics and not stop.exists():
         to_tune.after_report(None, [metrics], None)
 
 
@@ -71,11 +88,12 @@ class _Trials(tune.Callback):
     """A row for each trial that has started, sent to the flow whenever one changes."""
 
     send: Report
+    scratch: Artifact
     rows: dict[str, dict[str, Any]]
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         row = {"trial": trials.index(trial) + 1, "settings": trial.config, "points": []}
-        self.rows[trial.trial_id] = row | {"epochs": 0, "auroc": None, "error": None}
+        self.rows[trial.trial_id] = row | {"epochs": 0, "auroc": None}
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: Any, **info: Any
@@ -84,5 +102,5 @@ class _Trials(tune.Callback):
         row |= {"epochs": result["epoch"], "auroc": result["auroc"], "points": result["points"]}
         self.send(list(self.rows.values()))
 
-    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.rows[trial.trial_id]["error"] = str(trial.get_error()).strip().rpartition("\n")[2]
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        (self.scratch / trial.trial_id).write({})

@@ -2,16 +2,13 @@
 
 import errno
 import os
-import random
 import resource
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import psutil
-import pyarrow.parquet as pq
 import pytest
 import yaml
 from prefect import flow
@@ -28,7 +25,6 @@ from ood_models.serving.batch import score_files
 from ood_models.settings import ScoreSettings
 from ood_models.storage.artifact import Artifact
 from ood_models.storage.destination import staging
-from running import mood_json, prefect_rows, processes_of, wait_until
 from samples import class_folders, flat_folder
 
 SAVED = Path(__file__).parents[1] / "formats/1/detector"
@@ -137,30 +133,3 @@ def test_the_kuberay_jobs_command_is_one_of_ours(monkeypatch):
     )
     CliRunner().invoke(app, job["entrypoint"].split()[1:])
     assert 2 * calls[0]["workers"] == job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
-
-
-@pytest.mark.services
-@pytest.mark.slow
-def test_ten_kills_and_a_second_command_change_nothing(tmp_path):
-    words = ["sweep", "digits", "--image-size", "84", "--precision", "float32"]
-    expected = mood_json(tmp_path / "whole", *words)
-    home, output, moments = tmp_path / "killed", tmp_path / "output", random.Random(0)
-    for _ in range(10):
-        process = running.start(home, *words, output=output)
-        wait_until(
-            lambda process=process: "Reading" in output.read_text() or process.poll() is not None
-        )
-        time.sleep(moments.uniform(0, 8))
-        process.kill()
-        process.wait()
-        wait_until(lambda: not processes_of(home))
-    other = running.start(home, *words, output=output)
-    found = mood_json(home, *words)
-    assert other.wait() == 0
-    assert found["mean_auroc"] == pytest.approx(expected["mean_auroc"], abs=1e-4)
-    shards = [
-        path.parent / "digests.parquet" for path in home.glob("store/features/*/*/manifest.json")
-    ]
-    assert sum(pq.read_metadata(shard).num_rows for shard in shards) == expected["extracted"]
-    assert not prefect_rows(home, "SELECT name FROM flow_run WHERE state_type = 'RUNNING'")
-    assert not running.mlflow_client(home).search_runs(["1"], "status = 'RUNNING'")

@@ -1,14 +1,17 @@
-"""Killing a training run's processes, by id."""
+"""Runs whose processes are killed, by id, or whose trials fail."""
 
 import json
+import random
 import signal
+import time
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 import running
-from running import mood_json, processes_of, wait_until
+from running import mood_json, prefect_rows, processes_of, wait_until
 
 pytestmark = [pytest.mark.services, pytest.mark.slow]
 WORDS = ("train", "finetune", "digits", "--preset", "tiny", "--epochs", "12", "--save-every", "0.5")
@@ -70,3 +73,28 @@ def test_a_failed_trial_ends_as_failed(tmp_path):
     assert (done.returncode, "stopped being finite" in done.stderr) == (2, True)
     runs = running.mlflow_client(tmp_path).search_runs(["1"])
     assert [run.info.status for run in runs] == ["FAILED"] * 2
+
+
+def test_ten_kills_and_a_second_command_change_nothing(tmp_path):
+    words = ["sweep", "digits", "--image-size", "84", "--precision", "float32"]
+    expected = mood_json(tmp_path / "whole", *words)
+    home, output, moments = tmp_path / "killed", tmp_path / "output", random.Random(0)
+    for _ in range(10):
+        process = running.start(home, *words, output=output)
+        wait_until(
+            lambda process=process: "Reading" in output.read_text() or process.poll() is not None
+        )
+        time.sleep(moments.uniform(0, 16))
+        process.kill()
+        process.wait()
+        wait_until(lambda: not processes_of(home))
+    other = running.start(home, *words, output=output)
+    found = mood_json(home, *words)
+    assert other.wait() == 0
+    assert found["mean_auroc"] == pytest.approx(expected["mean_auroc"], abs=1e-4)
+    shards = [
+        path.parent / "digests.parquet" for path in home.glob("store/features/*/*/manifest.json")
+    ]
+    assert sum(pq.read_metadata(shard).num_rows for shard in shards) == expected["extracted"]
+    assert not prefect_rows(home, "SELECT name FROM flow_run WHERE state_type = 'RUNNING'")
+    assert not running.mlflow_client(home).search_runs(["1"], "status = 'RUNNING'")
