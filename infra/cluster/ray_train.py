@@ -99,7 +99,6 @@ class _SendProgress(UserCallback):
 def fit(request: tuple[Job, int, float], report: Report) -> None:
     """Train one job. The request also has `run_trainer`'s `at_once` and `wait`."""
     run_trainer(*request, report)
-    request[0].work.delete()
 
 
 def run_trainer(
@@ -137,6 +136,8 @@ def run_trainer(
         ).fit()
         if message := messages.received(mistake):
             raise UserError(message)
+    if job.result.exists():
+        job.work.delete()
 
 
 def _train_on_worker(job: Job, threads: int, mistake: Artifact, stop: Artifact | None) -> None:

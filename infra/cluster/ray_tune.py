@@ -1,6 +1,5 @@
 """Ray Tune over Ray Train. This runs inside the cluster."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -31,7 +30,7 @@ def search(
     job, ranges, validation, count, at_once, wait = request
     usual = {name: job.recipe.values()[name] for name in ranges}
     with messages.scratch(job.train.store) as scratch:
-        epochs, trials = rungs(job.recipe.epochs), _Trials(report, scratch, {})
+        trials = _Trials(report, {})
         filesystem, path = scratch.filesystem_and_path()
         results: Any = tune.Tuner(
             # A trial's driver only waits. If it held a CPU, two cores could not run two trials.
@@ -42,7 +41,7 @@ def search(
             tune_config=tune.TuneConfig(
                 num_samples=count,
                 search_alg=BasicVariantGenerator([usual], at_once, random_state=job.seed),
-                scheduler=ASHAScheduler("epoch", "auroc", "max", epochs[-1], epochs[0], 2),
+                scheduler=_Halving(scratch, rungs(job.recipe.epochs)),
             ),
             run_config=tune.RunConfig("search", path, filesystem, verbose=0, callbacks=[trials]),
         ).fit()
@@ -50,8 +49,6 @@ def search(
             rows := sorted(trials.rows.values(), key=itemgetter("trial")), results, strict=True
         ):
             row["error"] = result.error and str(result.error).strip().rpartition("\n")[2]
-    for row in (row for row in rows if row["epochs"] == epochs[-1]):
-        job.trial(row["settings"], validation).work.delete()
     return rows
 
 
@@ -65,15 +62,11 @@ def _trial(
 ) -> None:
     """Report the rungs that an earlier search reached, then train on in one Train run."""
     job = job.trial(config, validation)
-    points = job.points()
+    points, stop = job.points(), scratch / tune.get_context().get_trial_id()
     for count, point in enumerate(points, 1):
-        if "auroc" in point:
+        if "auroc" in point and not stop.exists():
             tune.report(point | {"points": points[:count]})
-    if not job.result.exists():
-        # A Train run that is killed keeps its CPUs unless Ray's dashboard runs. So Tune waits for a
-        # trial that it stops, whose workers end when they see `stop`.
-        os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "300"
-        stop = scratch / tune.get_context().get_trial_id()
+    if not (job.result.exists() or stop.exists()):
         run_trainer(job, at_once, wait, partial(_report_rung, TuneReportCallback(), stop), stop)
 
 
@@ -83,12 +76,27 @@ def _report_rung(to_tune: Any, stop: Artifact, metrics: dict[str, Any]) -> None:
         to_tune.after_report(None, [metrics], None)
 
 
+class _Halving(ASHAScheduler):
+    """ASHA that tells a trial to end, where Tune would kill it.
+
+    A Train run that is killed keeps its CPUs and GPUs, unless Ray's dashboard is running.
+    """
+
+    def __init__(self, scratch: Artifact, epochs: list[int]) -> None:
+        super().__init__("epoch", "auroc", "max", epochs[-1], epochs[0], reduction_factor=2)
+        self.scratch = scratch
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if super().on_trial_result(tune_controller, trial, result) == self.STOP:
+            (self.scratch / trial.trial_id).write({})
+        return self.CONTINUE
+
+
 @dataclass
 class _Trials(tune.Callback):
     """A row for each trial that has started, sent to the flow whenever one changes."""
 
     send: Report
-    scratch: Artifact
     rows: dict[str, dict[str, Any]]
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
@@ -101,6 +109,3 @@ class _Trials(tune.Callback):
         row = self.rows[trial.trial_id]
         row |= {"epochs": result["epoch"], "auroc": result["auroc"], "points": result["points"]}
         self.send(list(self.rows.values()))
-
-    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        (self.scratch / trial.trial_id).write({})
