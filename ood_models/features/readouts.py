@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -24,11 +23,14 @@ class ForwardPass:
     run: Callable[[torch.Tensor], torch.Tensor]  # the backbone, from such inputs to (N, d)
     head: HeadLayer | None
     std: tuple[float, ...]  # what pixels from 0 to 1 were divided by
+    _pooled: torch.Tensor | None = None
 
-    @cached_property
+    @property  # Python 3.11's cached_property has one lock, so batches would run one at a time.
     def pooled(self) -> torch.Tensor:
         """(N, d) outputs for the unchanged inputs, computed once."""
-        return self.run(self.inputs)
+        if self._pooled is None:
+            self._pooled = self.run(self.inputs)
+        return self._pooled
 
 
 @dataclass

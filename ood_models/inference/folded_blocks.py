@@ -23,9 +23,8 @@ def optimise_for_inference(model: Any, runtime: Runtime, gradients: bool = False
         blocks: list[Any] = [_FoldedBlock(block) for block in model.blocks]
         blocks[-1].class_token_only = model.global_pool == "token"
         if runtime.uses_openvino and not gradients:
-            from ood_models.inference.openvino_blocks import (
-                CompiledBlocks,
-            )  # Installed only on x86.
+            # OpenVINO is installed only on x86.
+            from ood_models.inference.openvino_blocks import CompiledBlocks
 
             blocks = [CompiledBlocks(blocks, runtime.precision, runtime.uses_int8)]
         model.blocks = nn.Sequential(*blocks)

@@ -1,6 +1,8 @@
 """A readout is one file and one line."""
 
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from PIL import Image
 from ood_models import OODDetector, features_of
 from ood_models.data.packs import pack_encoded
 from ood_models.features.extraction import extract, feature_cache, read_features
-from ood_models.features.readouts import READOUTS
+from ood_models.features.readouts import READOUTS, ForwardPass
 from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.resolve import resolve_network
@@ -60,6 +62,13 @@ def test_a_toy_readout_has_its_own_cache_and_shares_the_forward_pass(
     np.testing.assert_allclose(turned, np.hstack([pooled, expected]), atol=1e-5)
     specs = "turned", "turned:turns=1", "turned:turns=2"
     assert len({feature_cache(store, network, EXACT, spec) for spec in specs}) == 2
+
+
+def test_two_batches_run_side_by_side():
+    both = threading.Barrier(2, timeout=10)
+    batches = [ForwardPass(None, lambda inputs: both.wait(), None, ()) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda batch: batch.pooled, batches)) == {0, 1}
 
 
 def test_a_detector_asks_for_its_readout_when_fitted_and_when_loaded(file, backbone, tmp_path):
