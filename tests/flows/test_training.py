@@ -102,6 +102,7 @@ def test_a_sweep_fine_tunes_more_classes_than_fit_at_once(data, backbone):
     assert all("loss" in run.data.metrics for run in children(summary).values())
 
 
+@pytest.mark.slow
 def test_a_method_with_an_objective_from_a_file_works_in_a_sweep(data, tmp_path, monkeypatch):
     (code := tmp_path / "mine.py").write_text(
         "from ood_models.training.objectives.cross_entropy import CrossEntropy\n"

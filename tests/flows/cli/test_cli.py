@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy():
 
 def test_help_starts_with_an_example_and_the_common_flags():
     shown = CliRunner().invoke(app, ["fit", "--help"]).stdout
-    marks = "mood fit photos/normal", "Common:", "--out", "Network:", "--backbone", "--json"
+    marks = "mood fit photos/normal", "Common:", "--overwrite", "Network:", "--backbone", "--json"
     assert sorted(marks, key=shown.index) == list(marks)
     assert CliRunner().invoke(app, ["--version"]).stdout == f"mood {version('mood-ood')}\n"
 

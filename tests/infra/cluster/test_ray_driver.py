@@ -2,7 +2,7 @@ import pytest
 import ray.exceptions
 import torch
 
-from mood.infra.cluster.ray_driver import untrained_network
+from mood.infra.cluster.ray_driver import describe
 
 
 @pytest.mark.parametrize(
@@ -14,11 +14,8 @@ from mood.infra.cluster.ray_driver import untrained_network
     ],
 )
 def test_running_out_of_memory_names_the_flag_that_helps(error):
-    assert "--accumulate" in untrained_network(error)
+    assert "--accumulate" in describe(error)
 
 
 def test_any_other_failure_is_told_by_its_last_line():
-    assert (
-        untrained_network(ValueError("Traceback\nNo such node\n"))
-        == "On Ray, ValueError: No such node"
-    )
+    assert describe(ValueError("Traceback\nNo such node\n")) == "On Ray, ValueError: No such node"
