@@ -37,8 +37,8 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         def run(*args: Any, **kwargs: Any) -> Any:
             settings = resolve(kind, signature.bind(*args, **kwargs).arguments)
             record(_resolved_services())
-            liveness.close_dead_runs()
             with liveness.heartbeat(flow_run.id), remote.session():
+                liveness.close_dead_runs()  # After the heartbeat, as we may be killed here too.
                 return body(settings)
 
         annotations = {}
