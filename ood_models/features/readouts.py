@@ -39,6 +39,11 @@ class Readout(ABC):
 
     gradients: ClassVar[bool] = False  # If true, the network runs uncompiled and never in int8.
 
+    @property
+    def depths(self) -> tuple[float, ...]:
+        """If there are any, the backbone gives `PatchFeatures` from these shares of its depth."""
+        return ()
+
     @abstractmethod
     def read(self, batch: ForwardPass) -> torch.Tensor:
         """(N, any width), where each row depends on its own image alone."""
@@ -70,7 +75,23 @@ class Perturbed(Readout):
         return batch.run(batch.inputs + self.epsilon * gradient.sign() / std)
 
 
-READOUTS: dict[str, type[Readout]] = {POOLED: Pooled, "perturbed": Perturbed}
+@dataclass
+class Patches(Readout):
+    """A (cells, cells, d) grid of features from three depths. It streams, and is never cached."""
+
+    first: float = 1 / 2
+    second: float = 5 / 6
+    third: float = 1.0
+
+    @property
+    def depths(self) -> tuple[float, ...]:
+        return self.first, self.second, self.third
+
+    def read(self, batch: ForwardPass) -> torch.Tensor:
+        return batch.run(batch.inputs)
+
+
+READOUTS: dict[str, type[Readout]] = {POOLED: Pooled, "perturbed": Perturbed, "patches": Patches}
 
 
 def make_readout(spec: str) -> Readout:

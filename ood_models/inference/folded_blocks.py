@@ -1,5 +1,6 @@
 """Faster inference for ViT and BEiT: the same function, with constants folded into the weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,28 +13,34 @@ from ood_models.inference.runtime import Runtime
 from ood_models.networks.architectures import unfuse_attention
 
 
-def optimise_for_inference(model: Any, runtime: Runtime, gradients: bool = False) -> nn.Module:
+def optimise_for_inference(
+    model: Any, runtime: Runtime, gradients: bool = False, taps: Sequence[int] = ()
+) -> Any:
     """Freeze the model, move it to the runtime's device and swap in faster blocks, in place.
 
     On a CPU the weights take the runtime's type. Other devices run under autocast. With `gradients`
-    the blocks stay in PyTorch, so that the input can be differentiated.
+    the blocks stay in PyTorch, so that the input can be differentiated. With `taps`, a plain
+    transformer's blocks give the outputs of those numbered blocks, side by side.
     """
     model.requires_grad_(False).to(runtime.device).to(memory_format=torch.channels_last)
-    if _is_plain_transformer(model):
-        blocks: list[Any] = [_FoldedBlock(block) for block in model.blocks]
-        blocks[-1].class_token_only = model.global_pool == "token"
+    if is_plain_transformer(model):
+        needed = model.blocks[: max(taps) + 1] if taps else model.blocks
+        blocks: list[Any] = [_FoldedBlock(block) for block in needed]
+        blocks[-1].class_token_only = model.global_pool == "token" and not taps
         if runtime.uses_openvino and not gradients:
             # OpenVINO is installed only on x86.
             from ood_models.inference.openvino_blocks import CompiledBlocks
 
-            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.uses_int8)]
+            blocks = [CompiledBlocks(blocks, runtime.precision, runtime.uses_int8, taps)]
+        elif taps:
+            blocks = [_TappedBlocks(blocks, taps)]
         model.blocks = nn.Sequential(*blocks)
     if runtime.device == "cpu" and runtime.precision != "float32":
         unfuse_attention(model.to(runtime.dtype))
     return model
 
 
-def _is_plain_transformer(model: Any) -> bool:
+def is_plain_transformer(model: Any) -> bool:
     """Whether this is a timm ViT or BEiT with only the standard parts that `_FoldedBlock` knows."""
     kind = type(model)
     if kind is vision_transformer.VisionTransformer:
@@ -66,6 +73,21 @@ def _fold_scale(linear: Any, scale: Any = None, bias: Any = None) -> nn.Linear:
         bias = bias * scale
     linear.bias = nn.Parameter(bias, requires_grad=False)
     return linear
+
+
+class _TappedBlocks(nn.Module):
+    """Runs blocks in turn, and joins the outputs of those whose numbers are in `taps`."""
+
+    def __init__(self, blocks: Sequence[nn.Module], taps: Sequence[int]) -> None:
+        super().__init__()
+        self.blocks, self.taps = nn.ModuleList(blocks), taps
+
+    def forward(self, x: torch.Tensor, shared_rel_pos_bias: None = None) -> torch.Tensor:
+        outputs = []
+        for number, block in enumerate(self.blocks):
+            x = block(x)
+            outputs += [x] if number in self.taps else []
+        return torch.cat(outputs, -1)
 
 
 class _FoldedBlock(nn.Module):

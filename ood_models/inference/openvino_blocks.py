@@ -29,9 +29,11 @@ SIGNED, AFTER_GELU = (-128 / 127, 1.0), (-37 / 218, 1.0)  # as shares of a token
 class CompiledBlocks(nn.Module):
     """Runs `folded_blocks`'s float32 blocks in OpenVINO. Each calling thread gets one core."""
 
-    def __init__(self, blocks: Sequence[Any], precision: str, int8: bool) -> None:
+    def __init__(
+        self, blocks: Sequence[Any], precision: str, int8: bool, taps: Sequence[int] = ()
+    ) -> None:
         super().__init__()
-        self._graph = _graph(blocks, int8)
+        self._graph = _graph(blocks, int8, taps)
         self._type = {"bfloat16": "bf16", "float32": "f32"}[precision]
         self._cores, self._lock = torch.get_num_threads(), threading.Lock()
         self._all_core_threads: set[int] = set()
@@ -84,8 +86,8 @@ def rotate_channels(rows: torch.Tensor) -> torch.Tensor:
     return torch.fft.irfft(torch.fft.rfft(rows) * chirp, width)
 
 
-def _graph(blocks: Sequence[Any], int8: bool) -> Any:
-    """Build the OpenVINO model of the blocks, for (N, tokens, d) input.
+def _graph(blocks: Sequence[Any], int8: bool, taps: Sequence[int]) -> Any:
+    """Build the OpenVINO model of the blocks, for (N, tokens, d) input. It joins any `taps`.
 
     The first and last blocks are never int8: they would make half of its error. Between them tokens
     are rotated by `rotate_channels`, so that a few huge channels do not set the quantisation range.
@@ -94,13 +96,16 @@ def _graph(blocks: Sequence[Any], int8: bool) -> Any:
     x = tokens = op.parameter([-1, -1, width], np.float32)
     rotation = rotate_channels(torch.eye(width))  # OpenVINO confuses one constant read two ways.
     int8_blocks = range(1, len(blocks) - 1 if int8 else 0)
+    tapped = []
     for number, block in enumerate(blocks):
         if number in int8_blocks[:1]:
             x = _matmul(x, rotation.T)
         x = _block(x, block, number in int8_blocks)
         if number in int8_blocks[-1:]:
             x = _matmul(x, rotation)
-    return openvino.Model([x], [tokens])
+        if number in taps:
+            tapped.append(_matmul(x, rotation) if number in int8_blocks[:-1] else x)
+    return openvino.Model([op.concat(tapped, 2) if taps else x], [tokens])
 
 
 def _block(x: Node, block: Any, int8: bool) -> Node:

@@ -1,0 +1,1 @@
+"""Local defects: scoring each patch of an image, and showing where the scores are high."""
