@@ -28,7 +28,7 @@ FLOWS = {
         settings.ScoreSettings,
         "mood.flows.fit:score",
         "Score images with a saved detector. No service is started.",
-        "out gallery tpr fail_above",
+        "out maps gallery tpr fail_above",
         "detector photos/new --out scores.csv --gallery unusual.html",
     ),
     "sweep": Entry(

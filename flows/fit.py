@@ -1,6 +1,6 @@
 """A detector from the user's own images, and scoring files with it.
 
-download → plan → extract → fit → calibrate → save → report
+download → plan → extract → fit → [fit patches →] calibrate → save → report
 """
 
 from pathlib import Path
@@ -26,6 +26,8 @@ def fit(settings: FitSettings) -> Summary:
         if settings.arch:
             features = detection.check_classifier(features)
         fitting = detection.fit(plan.detector, features, settings, settings.seed[0])
+        if plan.patches:
+            fitting = detection.fit_patches(fitting, plan.patches)
         saved = save_detector(fitting, detection.calibrate(fitting), settings, run)
         return report_fit(plan, fitting, saved, run)
 

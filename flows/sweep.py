@@ -3,6 +3,9 @@
 download → plan → extract ─┬→ class: [split → train → extract →] fit → calibrate → score ─┬→ …
                            └→ class: …                                                    ─┘
 … → aggregate → report
+
+Where each class has defects of its own, as in MVTec AD, it is tested against those, and also fits
+a patch detector.
 """
 
 from mood.flows.entry import entry_flow
@@ -28,16 +31,15 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
     title = f"{plan.dataset} ({settings.preset})"
     with mlflow_run(plan, title, "one-class-sweep", normal_class="(each)") as run:
         features = None  # unless every class reads the same network
-        if not plan.holds_out and len({each.fingerprint for each in plan.starts.values()}) == 1:
+        one_network = len({each.fingerprint for each in plan.starts.values()}) == 1
+        if one_network and not (plan.holds_out or plan.categories):
             features = extract(plan, plan.images, [plan.network], plan.arms[0].detectors)
             if not plan.hardware.local:
                 features = score_on_cluster(plan, features)
         runs = [(name, seed) for name in plan.classes for seed in settings.seed]
-        at_once = (
-            jobs_at_once(plan, len(runs), plan.recipes.values())
-            if plan.recipes
-            else LIGHT_SUBFLOWS_AT_ONCE
-        )
+        at_once = 1 if plan.categories else LIGHT_SUBFLOWS_AT_ONCE  # A category fills every core.
+        if plan.recipes:
+            at_once = jobs_at_once(plan, len(runs), plan.recipes.values())
         calls = [(settings.title(*each), *each, plan, features, run, at_once) for each in runs]
         scores = in_parallel("Fitting and scoring classes", one_class, calls, at_once)
         named = [(name, each) for (name, _), each in zip(runs, scores, strict=True)]
@@ -57,7 +59,7 @@ def one_class(
 ) -> ClassScores:
     """Train each arm's networks on the class `name`, if it has any, and run its detectors."""
     with mlflow_run(plan, title, parent, normal_class=name, seed=seed) as run:
-        images = split_class(plan, name, seed) if plan.holds_out else plan.images
+        images = split_class(plan, name, seed) if plan.holds_out else plan.images_of(name)
         outcomes, extracted, start = dict[str, Scored | Exception](), 0, plan.starts[seed]
         for arm in plan.arms:
             trained = [
@@ -73,7 +75,8 @@ def one_class(
             ]
             features = shared or extract(plan, images, trained or [start], arm.detectors)
             extracted += 0 if shared else features.extracted
-            found = run_detectors(arm.detectors, features, plan.settings, seed, name)
+            category = plan.categories.get(name)
+            found = run_detectors(arm.detectors, features, plan.settings, seed, name, category)
             outcomes |= {f"{arm.name}: {k}" if plan.arms[1:] else k: v for k, v in found.items()}
         scores = ClassScores.of(name, seed, outcomes, extracted)
         run.log(metrics=reports.class_metrics(scores))

@@ -16,12 +16,14 @@ from ood_models.data.inputs import Images, encoded_images, image_set
 from ood_models.errors import UserError, list_with_reasons
 from ood_models.evaluation.classes import classifier_accuracy
 from ood_models.evaluation.fitting import Fitting
+from ood_models.evaluation.patch_fitting import PatchFitting
 from ood_models.features.embeddings import Features
 from ood_models.features.extraction import extract
 from ood_models.features.references import FeatureSets
 from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
+from ood_models.patches.heatmap import Heatmap
 from ood_models.plans.base import Environment
 from ood_models.plans.choices import own_classifier, starting_network
 from ood_models.plans.fit import plan_detector
@@ -82,6 +84,8 @@ class OODDetector:
         if self.settings.arch or self._network:
             classifier_accuracy(sets)
         fitting = Fitting.of(spec, sets, self.settings, self.settings.seed[0])
+        if plan.patches:
+            fitting = PatchFitting.upon(fitting, plan.patches)
         fitting.calibrate()
         self.unreadable_ = {name: why for s in sets for name, why in s.load().unreadable.items()}
         if self.unreadable_:
@@ -95,7 +99,7 @@ class OODDetector:
         return self
 
     def rows(self, images: Images, tpr: float | None = None) -> list[Row]:
-        """Each image's `path`, then `score`, `p_value`, `is_ood` and any `class`, or `error`."""
+        """Each image's `path`, `score`, `p_value`, `is_ood`, any `class` and box; or `error`."""
         names, encoded = encoded_images(images)
         rows = self._fitted.rows(encoded, tpr)
         return [{"path": name} | row for name, row in zip(names, rows, strict=True)]
@@ -108,16 +112,37 @@ class OODDetector:
         """(N,) true where an image is OOD. `tpr` picks another threshold, without refitting."""
         return self._column(images, "is_ood", tpr).astype(bool)
 
+    def maps(self, images: Images) -> list[np.ndarray]:
+        """For each image, a float32 heatmap of its own height and width.
+
+        Normal regions are near 0, and about one normal image in twenty reaches 1 anywhere.
+        """
+        names, encoded = encoded_images(images)
+        found = list(self._fitted.heatmaps(encoded))
+        pairs = zip(names, found, strict=True)
+        _refuse({name: str(each) for name, each in pairs if not isinstance(each, Heatmap)})
+        return [each.pixels() for each in found if isinstance(each, Heatmap)]
+
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write a folder that `load` and `mood score` open anywhere."""
         self._fitted.save(folder, overwrite)
 
+    def __str__(self) -> str:
+        """What the fit chose."""
+        if not (saved := self._saved):
+            return "An OODDetector that has not been fitted."
+        return f"Whole images are scored by {saved.spec}. {saved.inspector or ''}".strip()
+
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False, device: str = "auto") -> Self:
-        """Open a saved detector. Fitting it again keeps its network, its detector and `tpr`."""
+        """Open a saved detector. Fitting it again keeps its network, detectors and `tpr`."""
         saved = replace(SavedDetector.load(folder, trust_code), device=device)
         precision = "auto" if saved.precision == "int8" else saved.precision
-        loaded = cls(detector=saved.spec, tpr=saved.tpr, precision=precision, device=device)
+        kept: dict[str, Any] = {
+            "detector": saved.spec,
+            "patches": saved.inspector.spec if saved.inspector else "none",
+        }
+        loaded = cls(tpr=saved.tpr, precision=precision, device=device, **kept)
         loaded._saved, loaded._network = saved, saved.networks[0]
         return loaded
 
@@ -130,11 +155,14 @@ class OODDetector:
     def _column(self, images: Images, name: str, tpr: float | None) -> np.ndarray:
         """One column of `rows`, where every image must be readable."""
         rows = self.rows(images, tpr)
-        if errors := {row["path"]: row["error"] for row in rows if "error" in row}:
-            raise UserError(
-                f"Unreadable: {list_with_reasons(errors)}. Use rows() to score the others."
-            )
+        _refuse({row["path"]: row["error"] for row in rows if "error" in row})
         return np.array([row[name] for row in rows])
+
+
+def _refuse(errors: dict[str, str]) -> None:
+    """Raise if there are any unreadable images, each named with its reason."""
+    if errors:
+        raise UserError(f"Unreadable: {list_with_reasons(errors)}. Use rows() to score the others.")
 
 
 def features_of(images: Images, arch: str | None = None, **settings: Any) -> Features:

@@ -29,6 +29,7 @@ def plan_job(settings: Settings, source: Source) -> Any:
 @step
 def split_class(plan: SweepPlan, name: str, seed: int) -> ImageLists:
     """The sweep's images, with one class's to train on and a tenth of them held out."""
-    images, store = ImageSet.load(plan.images.train).only([name]), plan.images.train.store
+    lists = plan.images_of(name)
+    images, store = ImageSet.load(lists.train).only([name]), lists.train.store
     train, held_out = hold_out(images, seed, plan.settings.tpr, plan.starts[seed].seen())
-    return replace(plan.images, train=train.save(store), held_out=held_out.save(store))
+    return replace(lists, train=train.save(store), held_out=held_out.save(store))

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from mood.infra.cluster import remote
-from mood.infra.workspace.terminal import notify
+from mood.infra.workspace.terminal import notify, progress
 from mood.tasks.step import step, step_once
 from ood_models.evaluation import classes
 from ood_models.evaluation.fitting import Fitting
+from ood_models.evaluation.patch_fitting import PatchFitting, PatchPlan
 from ood_models.features.references import FeatureSets
-from ood_models.plans.sweep import SweepPlan
+from ood_models.plans.sweep import Category, SweepPlan
 from ood_models.reports.records import Scored
 from ood_models.settings import Settings
 from ood_models.settings.specs import UserCode
@@ -20,12 +21,27 @@ classify = step(classes.classify)
 
 @step
 def fit(
-    spec: str, features: FeatureSets, settings: Settings, seed: int, normal: str | None = None
+    spec: str,
+    features: FeatureSets,
+    settings: Settings,
+    seed: int,
+    normal: str | None = None,
+    pools: bool = False,
 ) -> Fitting:
     """Fit a detector on the training features, or on those of the class `normal`."""
-    fitting = Fitting.of(spec, features, settings, seed, normal)
+    fitting = replace(Fitting.of(spec, features, settings, seed, normal), pools=pools)
     fitting.fit()
     return fitting
+
+
+@step
+def fit_patches(fitting: Fitting, plan: PatchPlan) -> Fitting:
+    """Join a patch detector to the fitted one, and make the test images' heatmaps."""
+    joined = PatchFitting.upon(fitting, plan)
+    joined.fit_patches(progress)
+    for each in joined.sets.tests.values():
+        joined.heatmaps(each, progress)
+    return joined
 
 
 @step
@@ -47,12 +63,15 @@ def run_detectors(
     settings: Settings,
     seed: int,
     normal: str | None = None,
+    category: Category | None = None,
 ) -> dict[str, Scored | Exception]:
     """Fit, calibrate and score each detector. One's error does not stop the others."""
     outcomes: dict[str, Scored | Exception] = {}
     for spec in specs:
         try:
-            fitting = fit(spec, features, settings, seed, normal)
+            fitting = fit(spec, features, settings, seed, normal, pools=bool(category))
+            if category and category.patches:
+                fitting = fit_patches(fitting, category.patches)
             outcomes[spec] = score(fitting, calibrate(fitting))
         except Exception as error:
             outcomes[spec] = error

@@ -23,9 +23,11 @@ from ood_models.storage.artifact import Artifact
 def save_detector(
     fitting: Fitting, calibration: Artifact, settings: FitSettings, run: Run
 ) -> Results:
-    """Save the detector in --out, and log it as an MLflow model. The summary says where."""
-    fitted = record(fitting) | {"calibration": calibration.key}
-    detector = from_record(fitted, workspace.storage(), trust_code=True)
+    """Save the detector in --out, and log it as an MLflow model. The summary says where.
+
+    `calibration` is taken so that Prefect's graph shows it.
+    """
+    detector = from_record(record(fitting), workspace.storage(), trust_code=True)
     folder = Path(settings.out).expanduser().absolute()
     with progress("Saving the detector", None):
         detector.save(folder, settings.overwrite)

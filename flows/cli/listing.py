@@ -6,6 +6,7 @@ from typing import Any
 
 from ood_models.data.sources.catalog import CATALOG
 from ood_models.detectors import DETECTORS
+from ood_models.patches.inspector import PATCH_DETECTORS
 from ood_models.settings import Settings, StartSettings, SweepSettings, flag
 from ood_models.settings.methods import METHODS
 from ood_models.settings.recipes import OBJECTIVES, RECIPES, SCHEDULES
@@ -16,6 +17,7 @@ def show() -> None:
     sections = {
         "Datasets": {name: entry.about for name, entry in CATALOG.items()},
         "Detectors": {name: _describe(kind) for name, kind in DETECTORS.items()},
+        "Patch detectors": {name: _describe(kind) for name, kind in PATCH_DETECTORS.items()},
         "Methods of sweep and benchmark": {name: method.about for name, method in METHODS.items()},
         "Recipes": dict.fromkeys(OBJECTIVES, "That objective, with its defaults.")
         | {name: about for name, (about, _) in RECIPES.items()},

@@ -24,7 +24,13 @@ from ood_models.errors import PartialFailure, RateExceeded, ServiceError, UserEr
 from ood_models.reports.tables import Table
 from ood_models.storage.destination import DISK_FULL, fullest_disk
 
-PLACES = {"output": "Output", "report": "Report", "scores": "Scores", "serve": "Serve"}
+PLACES = {
+    "output": "Output",
+    "maps": "Maps",
+    "report": "Report",
+    "scores": "Scores",
+    "serve": "Serve",
+}
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 import os
 import re
 import socket
+import sqlite3
 import tempfile
 import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,14 @@ def _client(uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
 
     with workspace.lock("mlflow"):  # Two processes that create one database crash each other.
+        file = workspace.folder("mlflow") / "mlflow.db"
+        if uri == f"sqlite:///{file}" and not file.exists():
+            # Made under another name, as a kill would leave it half migrated for ever.
+            with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+                MlflowClient(f"sqlite:///{scratch}/new.db")
+                with closing(sqlite3.connect(f"{scratch}/new.db")) as new:
+                    new.execute("VACUUM INTO ?", [f"{scratch}/whole.db"])
+                Path(scratch, "whole.db").rename(file)
         return MlflowClient(uri)
 
 

@@ -15,6 +15,7 @@ from ood_models.data.decoding.decode import png
 from ood_models.inference.runtime import has_openvino
 from ood_models.serving.saved_detector import SavedDetector
 
+MLFLOW_TYPES = {"bool": "boolean", "int64": "long"}  # where Arrow's names differ
 REQUIREMENTS = (
     "filelock",
     "imagecodecs",
@@ -44,12 +45,14 @@ def log_model(run: Run, detector: SavedDetector, folder: Path) -> str:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    outputs = {"score": "double", "p_value": "double", "is_ood": "boolean", "error": "string"}
-    outputs |= {"class": "string"} if detector.classes else {}
+    outputs = {name: MLFLOW_TYPES.get(kind, kind) for name, kind in detector.columns.items()}
+    params = [ParamSpec("tpr", "double", detector.tpr)]
+    if detector.inspector:
+        outputs["map"], params = "string", [*params, ParamSpec("maps", "boolean", False)]
     signature = ModelSignature(
         Schema([ColSpec("string", "image")]),
         Schema([ColSpec(kind, name, required=False) for name, kind in outputs.items()]),
-        ParamSchema([ParamSpec("tpr", "double", detector.tpr)]),
+        ParamSchema(params),
     )
     grey = b64encode(png(np.full((8, 8, 3), 128, np.uint8))).decode()  # None of the user's images.
     requirements = [f"{n}=={version(n).partition('+')[0]}" for n in REQUIREMENTS]

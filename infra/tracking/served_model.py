@@ -1,16 +1,19 @@
 """The MLflow model. MLflow copies this file into each one, so it imports nothing from `mood`."""
 
-from base64 import b64decode
+import io
+from base64 import b64decode, b64encode
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
 from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
-from ood_models.serving.saved_detector import Row, SavedDetector
+from ood_models.patches.heatmap import Heatmap
+from ood_models.serving.saved_detector import SavedDetector
 
 
 def _decode(text: Any) -> Encoded:
@@ -19,6 +22,12 @@ def _decode(text: Any) -> Encoded:
         return b64decode("".join(text.rpartition(";base64,")[2].split()), validate=True)
     except (ValueError, AttributeError):
         return UnreadableImage("not base64 text")
+
+
+def _encode(heatmap: Heatmap) -> str:
+    """The map as a float16 .npy file, in base64."""
+    np.save(file := io.BytesIO(), heatmap.pixels().astype(np.float16))
+    return b64encode(file.getvalue()).decode()
 
 
 class DetectorModel(PythonModel):
@@ -32,11 +41,14 @@ class DetectorModel(PythonModel):
         self.worker = ThreadPoolExecutor(1)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        """Score the base64 images in the `image` column, a row each. `params` may set `tpr`."""
-        scored = self.detector.rows(map(_decode, model_input["image"]), (params or {}).get("tpr"))
-        rows: list[Row] = self.worker.submit(lambda: list(scored)).result()
-        columns = ["score", "p_value", "is_ood", "error"]
-        columns += ["class"] if self.detector.classes else []
+        """Score the base64 images in the `image` column. `params` may set `tpr` and `maps`."""
+        params, columns = params or {}, list(self.detector.columns)
+        scored = self.detector.results(map(_decode, model_input["image"]), params.get("tpr"))
+        rows = [
+            row | ({"map": _encode(heatmap)} if heatmap and params.get("maps") else {})
+            for row, heatmap in self.worker.submit(lambda: list(scored)).result()
+        ]
+        columns += ["map"] if self.detector.inspector else []
         # As objects, so that what is missing becomes JSON's null.
         return pd.DataFrame(
             [[row.get(c) for c in columns] for row in rows], columns=columns, dtype=object

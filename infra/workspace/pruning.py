@@ -13,6 +13,7 @@ from ood_models.storage.artifact import Artifact
 CACHED = {
     "features": "embeddings",
     "scores": "each detector's scores; runs keep their own copy",
+    "maps": "test images' heatmaps",
     "classes": "predictions and diagnostics",
     "figures": "reports' figures; runs keep their own copy",
     "packs": "copies of images, for workers",
@@ -25,6 +26,7 @@ KEPT = {
     "tokenizers": "trained tokenizers",
     "training": "checkpoints of unfinished training",
     "detectors": "fitted detectors, for `mood export`",
+    "patches": "their patch detectors",
     "calibrations": "their calibration scores",
     "images": "lists of images",
 }

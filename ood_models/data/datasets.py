@@ -1,5 +1,6 @@
 """Resolving a dataset's name or path to its training and test images."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,11 +12,12 @@ from ood_models.data.sources.catalog import CATALOG, IMAGENET30
 from ood_models.data.sources.choose_split import list_split
 from ood_models.data.sources.folders import file_set, find_images
 from ood_models.data.sources.imagenet30 import cut_imagenet30
+from ood_models.data.sources.layout import find_splits
 from ood_models.data.sources.listing import UNLABELLED, Listing
 from ood_models.data.sources.lists import LIST_SUFFIXES, list_table
 from ood_models.data.sources.names import class_name, path_text
 from ood_models.data.sources.parquet import is_parquet, list_parquet, read_schema
-from ood_models.data.sources.verdicts import divide_by_verdict, without_anomalous
+from ood_models.data.sources.verdicts import divide_by_verdict, has_verdicts, without_anomalous
 from ood_models.errors import UserError, list_names
 from ood_models.progress import Progress, silent
 
@@ -103,6 +105,15 @@ def open_images(
     images = _final_images(source, _list_split(source, split), labelled)
     as_normal = split == TRAIN and not (labelled or keep_anomalous)
     return without_anomalous(images) if as_normal else images
+
+
+def inspection_tests(source: Source) -> ImageSet | None:
+    """The test split, if it is laid out as MVTec AD's: a folder of good images beside defects."""
+    with suppress(UserError):
+        if source.path.is_dir() and {"train", "test"} <= set(find_splits(source.path).places):
+            images = open_images(source, TEST)
+            return images if has_verdicts(images) else None
+    return None
 
 
 def read_path(path: Path) -> ImageSet:

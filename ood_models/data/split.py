@@ -58,7 +58,7 @@ def fold_numbers(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarra
     """
     distinct, first, member_of = np.unique(groups, return_index=True, return_inverse=True)
     fold = np.empty(len(distinct), dtype=int)
-    fold[_shuffled(distinct, labels[first], seed)] = np.arange(1, len(distinct) + 1) % FOLDS
+    fold[shuffled(distinct, labels[first], seed)] = np.arange(1, len(distinct) + 1) % FOLDS
     return fold[member_of]
 
 
@@ -105,7 +105,7 @@ def hold_out(
     if len(np.unique(numbers := lookalikes(images))) < len(np.unique(images.digests)):
         images = images.with_groups(numbers.astype(str).tolist())
     distinct, first = np.unique(images.groups, return_index=True)
-    order = _shuffled(distinct, images.labels[first], seed)
+    order = shuffled(distinct, images.labels[first], seed)
     known = {
         group for group, name in zip(images.groups, images.digests, strict=True) if name in seen
     }
@@ -123,7 +123,7 @@ def hold_out(
     return images.take(np.array([group not in apart for group in images.groups])), held_out
 
 
-def _shuffled(digests: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+def shuffled(digests: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     """Indices sorted by class and shuffled within it, so evenly spaced ones are stratified."""
     keys = np.array([checksum(f"{seed}:{digest}".encode()) for digest in digests])
     return np.lexsort((keys, labels))

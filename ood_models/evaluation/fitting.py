@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
+from ood_models.data.imageset import ImageSet
 from ood_models.detectors import Detector, make_detector
 from ood_models.errors import UserError, list_with_reasons
 from ood_models.evaluation.calibration import Calibration
@@ -17,6 +19,7 @@ from ood_models.settings.specs import code_version
 from ood_models.storage.artifact import Artifact, json_bytes, make_key, parquet_bytes
 
 VERSION = 9  # Raise it when a change to splits, detectors or metrics changes their results.
+DEFECTS = "(defects)"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Fitting:
     tpr: float
     trim: bool = True  # whether strays are left out of what is fitted
     normal: str | None = None
+    pools: bool = False  # whether the other classes are kinds of defect, and count as one group
 
     @classmethod
     def of(
@@ -57,6 +61,23 @@ class Fitting:
         noise = sets.noise.load().features if sets.noise else None
         return replace(found, features=replace(found.features, noise=noise))
 
+    def training_images(self) -> ImageSet:
+        """The readable ones, row for row with `normal_set`."""
+        images = self.features.load().images
+        return images if self.normal is None else images.only([self.normal])
+
+    def strays(self) -> np.ndarray:
+        """(N,) true for the training images that lie far from the rest."""
+        return self.normal_set().strays
+
+    def training_scores(self) -> np.ndarray:
+        """(N,) each training image's score, as if it were unseen."""
+        return self.normal_set().out_of_fold(self.fitted(), self.seed)
+
+    def scores_of(self, images: FeatureSet) -> np.ndarray:
+        """(N,) scores of a set's readable images."""
+        return self.fitted().score(images.load().features)
+
     def fit(self) -> Artifact:
         """Fit the detector unless it is stored, and return where it is."""
         artifact = self.artifact("detectors")
@@ -79,13 +100,17 @@ class Fitting:
         """Calibrate the threshold unless that is stored, and return where it is."""
         artifact = self.artifact("calibrations")
         if not artifact.exists():
-            self.normal_set().calibrate(self.fitted(), self.seed).save(artifact)
+            self._calibration().save(artifact)
         return artifact
+
+    def _calibration(self) -> Calibration:
+        return self.normal_set().calibrate(self.fitted(), self.seed)
 
     @property
     def scores(self) -> Artifact:
         """Where `score` writes."""
-        return self.artifact("scores", [(name, each.key) for name, each in self.sets.tests.items()])
+        tests = [(name, each.key) for name, each in self.sets.tests.items()]
+        return self.artifact("scores", tests, *["pooled"] * self.pools)
 
     def score(self, calibrated: Artifact) -> Artifact:
         """Store each test image's score, and the metrics of the ID test set against each other.
@@ -95,9 +120,9 @@ class Fitting:
         artifact, tests = self.scores, self.sets.tests
         if artifact.exists():
             return artifact
-        detector, calibration = self.fitted(), Calibration.load(calibrated)
+        calibration = Calibration.load(calibrated)
         tables = {
-            name: score_table(detector, calibration, self.tpr, each.load())
+            name: score_table(self.scores_of(each), calibration, self.tpr, each.load())
             for name, each in tests.items()
         }
         scores = {name: table["score"].to_numpy() for name, table in tables.items()}
@@ -111,7 +136,11 @@ class Fitting:
                 if name != ID
             }
         else:
-            groups, flagged = map(tests[ID].load().images.group, (scores[ID], flagged[ID]))
+            images = tests[ID].load().images
+            if self.pools:
+                is_defect = images.labels != images.classes.index(self.normal)
+                images = replace(images, labels=1 * is_defect, classes=(self.normal, DEFECTS))
+            groups, flagged = map(images.group, (scores[ID], flagged[ID]))
             if self.normal not in groups or len(groups) < 2:
                 raise UserError("This class, or all the others, have no readable test image.")
             measured = {self.normal: Measurement.of(groups, self.normal, flagged)}

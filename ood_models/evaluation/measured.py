@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from ood_models.detectors import Detector
 from ood_models.evaluation import metrics
 from ood_models.evaluation.calibration import Calibration
 from ood_models.features.cache import Extracted
@@ -16,10 +15,10 @@ METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95", "fpr95_ood", "tpr", "ood_rej
 
 
 def score_table(
-    detector: Detector, calibration: Calibration, tpr: float, extracted: Extracted
+    scores: np.ndarray, calibration: Calibration, tpr: float, extracted: Extracted
 ) -> pa.Table:
     """A row for each readable image: id, label, score, p_value, is_ood."""
-    scores, images = detector.score(extracted.features), extracted.images
+    images = extracted.images
     return pa.table(
         {
             "id": pa.array(images.ids, pa.string()),

@@ -65,19 +65,34 @@ class NormalSet:
         return detector.fit(self.features.take(self.split(detector, seed).fit))
 
     def calibrate(self, fitted: Detector, seed: int) -> Calibration:
-        """Score each calibration image with a detector that was not fitted on it."""
-        features, split, means = self.features, self.split(fitted, seed), self._class_means()
+        """Set the threshold on the detector's own `held_out_scores`."""
+        return self.calibration(fitted, seed, self.held_out_scores(fitted, seed)[1], self.strays)
+
+    def held_out_scores(self, fitted: Detector, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that calibrate, and each one's score from a detector not fitted on it.
+
+        If separate images calibrate, the scores are theirs, and there are no rows.
+        """
+        features, split = self.features, self.split(fitted, seed)
         if features.held_out is not None:
-            scores = fitted.score(features.held_out)
-            return self._with_classes(scores, scores, nearest_mean(features.held_out, means), means)
+            return np.empty(0, int), fitted.score(features.held_out)
         parts = [
             (fitted if np.array_equal(fit, split.fit) else replace(fitted).fit(features.take(fit)))
             .score(features.take(scored))
             for fit, scored in split.folds
         ]  # fmt: skip
-        rows, scores = np.concatenate([scored for _, scored in split.folds]), np.concatenate(parts)
-        count = sum(map(len, parts[: split.shared]))
-        shared = _capped(scores[:count], self.strays[rows[:count]], self.tpr)
+        return np.concatenate([scored for _, scored in split.folds]), np.concatenate(parts)
+
+    def calibration(
+        self, fitted: Detector, seed: int, scores: np.ndarray, strays: np.ndarray
+    ) -> Calibration:
+        """From scores in the order of `held_out_scores`, and the (N,) mask of strays."""
+        features, split, means = self.features, self.split(fitted, seed), self._class_means()
+        if features.held_out is not None:
+            return self._with_classes(scores, scores, nearest_mean(features.held_out, means), means)
+        rows = np.concatenate([scored for _, scored in split.folds])
+        count = sum(len(scored) for _, scored in split.folds[: split.shared])
+        shared = _capped(scores[:count], strays[rows[:count]], self.tpr)
         return self._with_classes(shared, scores, features.labels[rows], means)
 
     def out_of_fold(self, detector: Detector, seed: int) -> np.ndarray:

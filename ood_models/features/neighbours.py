@@ -65,14 +65,34 @@ def strays(features: Features, tpr: float) -> np.ndarray:
     """
     found = np.zeros(len(features), bool)
     for rows in _classes(features, FEWEST_TO_TRIM):
-        most = math.ceil(min(STRAY_MARGIN * (1 - tpr), 0.25) * len(rows))
+        most = most_strays(len(rows), tpr)
         cosines = 1 - _distance_to_nearest(features.take(rows), most) ** 2 / 2
         # The angle's tangent, since distances on a sphere crowd together near a right angle.
-        reach = np.tan(np.arccos(cosines.clip(1e-3, 1)))
-        deviation = 1.4826 * np.median(np.abs(reach - np.median(reach)))
-        fence = max(np.median(reach) + STRAY_DEVIATIONS * deviation, np.sort(reach)[-most - 1])
-        found[rows] = reach > fence + ROUNDING
+        found[rows] = beyond_fence(np.tan(np.arccos(cosines.clip(1e-3, 1))), most)
     return found
+
+
+def most_strays(count: int, tpr: float) -> int:
+    """How many of `count` images may be strays."""
+    share = min(STRAY_MARGIN * (1 - tpr), 0.25)
+    return math.ceil(share * count) if count >= FEWEST_TO_TRIM else 0
+
+
+def beyond_fence(values: np.ndarray, most: int) -> np.ndarray:
+    """(N,) true for at most `most` values, which are four robust deviations above the median."""
+    deviation = 1.4826 * np.median(np.abs(values - np.median(values)))
+    fence = max(np.median(values) + STRAY_DEVIATIONS * deviation, np.sort(values)[-most - 1])
+    return values > fence + ROUNDING
+
+
+def diversity(features: Features) -> float:
+    """The usual cosine distance from an image to the nearest tenth of its class.
+
+    It is near 0 for views of one product or of a few, and above 0.25 for everyday photographs.
+    """
+    classes = list(_classes(features, FEWEST_TO_TRIM)) or [np.arange(len(features))]
+    reaches = [_distance_to_nearest(features.take(rows), len(rows) // 10) for rows in classes]
+    return float(np.median(np.concatenate(reaches)) ** 2 / 2)
 
 
 def _whitened(features: Features) -> Features:

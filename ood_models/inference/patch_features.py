@@ -7,15 +7,19 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ood_models.errors import UserError
 from ood_models.inference.folded_blocks import is_plain_transformer, optimise_for_inference
 from ood_models.inference.runtime import Runtime
 
 LARGEST_STRIDE = 16  # A convolutional network's deeper stages are too coarse to place a defect.
 
 
+def gives_patches(model: nn.Module) -> bool:
+    """Whether the model shows its inner stages as timm's do, which `PatchFeatures` needs."""
+    return hasattr(model, "forward_intermediates") and hasattr(model, "feature_info")
+
+
 class PatchFeatures(nn.Module):
-    """From (N, 3, size, size) inputs to (N, cells, cells, d), for any timm model with stages.
+    """From (N, 3, size, size) inputs to (N, cells, cells, d).
 
     `depths` are shares of the network's blocks. Each one's output is standardised for every patch,
     and they are joined.
@@ -27,13 +31,11 @@ class PatchFeatures(nn.Module):
         if self.plain:
             count, self.cells = len(model.blocks), model.patch_embed.grid_size[0]
             model.norm = nn.Identity()
-        elif hasattr(model, "forward_intermediates") and hasattr(model, "feature_info"):
+        else:
             stages = model.feature_info
             strides = [each["reduction"] for each in getattr(stages, "info", stages)]
             count = max(1, sum(each <= max(LARGEST_STRIDE, min(strides)) for each in strides))
             self.cells = size // strides[count - 1]
-        else:
-            raise UserError(f"{type(model).__name__} gives no patch features. Pass --patches none.")
         self.taps = sorted({max(round(depth * count), 1) - 1 for depth in depths})
         self.model = optimise_for_inference(model, runtime, taps=self.taps)
 

@@ -98,6 +98,15 @@ class View:
             image = transforms.resize(image, [round(scale * n) for n in pixels.shape[:2]], bicubic)
         return pose.cut(image.float(), frame, shape), frame
 
+    def faded(self, cells: np.ndarray) -> np.ndarray:
+        """(rows, columns) scores, falling to 0 across a window's margin, which is only context."""
+        if not self.window:
+            return cells
+        margin = max(cells.shape) * pose.MARGIN / (1 + 2 * pose.MARGIN)
+        ramps = (np.arange(count, dtype=np.float32) + 0.5 for count in cells.shape)
+        down, across = ((np.minimum(each, each[::-1]) / margin).clip(0, 1) for each in ramps)
+        return cells * np.outer(down, across)
+
     def __str__(self) -> str:
         height, width = self.shape()
         aligned = ", with each part turned to lie the same way" if self.window else ""

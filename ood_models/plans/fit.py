@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from ood_models.data.datasets import TEST, TRAIN, Source, open_images
+from ood_models.data.datasets import TEST, TRAIN, Source, inspection_tests, open_images
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.verdicts import split_ood_and_normal
 from ood_models.data.split import fewest_to_cross_fit, hold_out, make_split
 from ood_models.detectors import check_needs
 from ood_models.errors import UserError
+from ood_models.evaluation.patch_fitting import PatchPlan
 from ood_models.networks.network import Network
 from ood_models.plans import choices
 from ood_models.plans.base import Environment, Plan
+from ood_models.plans.patches import plan_patches
 from ood_models.serving.saved_detector import check_destination
 from ood_models.settings import FitSettings
 from ood_models.settings.methods import feature_detectors
@@ -23,6 +25,7 @@ class FitPlan(Plan[FitSettings]):
     """Each --ood set is among the tests as `ood NAME`, and its normal part as `normal NAME`."""
 
     detector: str
+    patches: PatchPlan | None
 
 
 def plan_fit(settings: FitSettings, source: Source, here: Environment) -> FitPlan:
@@ -38,6 +41,8 @@ def plan_fit(settings: FitSettings, source: Source, here: Environment) -> FitPla
     ood = {
         n: open_images(s, TEST).first_per_class(settings.test_per_class) for n, s in sources.items()
     }
+    if not ood and (own := inspection_tests(source)):
+        sources, ood = {"test": source}, {"test": own.first_per_class(settings.test_per_class)}
     plan = plan_detector(settings, train, held_out, here)
     lists = filter(None, (plan.images.train, plan.images.held_out))
     known = {name for each in lists for name in ImageSet.load(each).digests}
@@ -95,13 +100,17 @@ def plan_detector(
     detector = check_needs(spec, head=bool(network.classes))
     if len(train) < (needed := fewest_to_cross_fit(detector.fewest_images)):
         raise UserError(f"{spec} needs {needed} images, and there are {len(train)}.")
+    images, usual = here.lists(train, held_out), not (settings.detector or settings.arch)
+    patches = plan_patches(settings, train, network, here.hardware, usual)
+    facts = {"detector": spec, "train_fingerprint": train.fingerprint}
     return FitPlan(
         settings=settings,
         dataset="",
         hardware=here.hardware,
         network=network,
-        images=here.lists(train, held_out),
-        facts={"detector": spec, "train_fingerprint": train.fingerprint},
+        images=images,
+        facts=facts | (patches.facts if patches else {"patches": "none"}),
         notes=choices.notes_on(network, train, held_out),
         detector=spec,
+        patches=patches,
     )

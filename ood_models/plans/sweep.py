@@ -6,16 +6,27 @@ from typing import ClassVar
 
 from ood_models.data.datasets import Source, open_dataset
 from ood_models.data.imageset import ImageSet
+from ood_models.data.sources.verdicts import categories_of
 from ood_models.data.split import fewest_images, hold_out
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError, list_names
-from ood_models.features.references import ID
+from ood_models.evaluation.patch_fitting import PatchPlan
+from ood_models.features.references import ID, ImageLists
 from ood_models.networks.network import Network
 from ood_models.plans import choices
 from ood_models.plans.base import Environment, Plan, image_facts
+from ood_models.plans.patches import plan_patches
 from ood_models.settings import SweepSettings
 from ood_models.settings.methods import METHODS, ONE_CLASS_DETECTOR, Arm
 from ood_models.settings.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Category:
+    """A class that is tested against its own defects, as in MVTec AD, not against other classes."""
+
+    images: ImageLists
+    patches: PatchPlan | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +39,11 @@ class SweepPlan(Plan[SweepSettings]):
     recipes: dict[str, Recipe]  # those that the arms name
     starts: dict[int, Network]  # for each seed
     holds_out: bool  # whether a network trains, or has trained, on these images
+    categories: dict[str, Category]  # one for every class, or none
+
+    def images_of(self, name: str) -> ImageLists:
+        """The lists from which the class `name` takes its images."""
+        return self.categories[name].images if self.categories else self.images
 
 
 def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> SweepPlan:
@@ -44,7 +60,8 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
     detectors = list(dict.fromkeys(spec for arm in arms for spec in arm.detectors))
     classes = choices.chosen_classes(settings.classes, data.train)
     train = data.train.only(classes).first_per_class(settings.train_per_class)
-    test = data.test.first_per_class(settings.test_per_class)
+    divided = categories_of(data.train.classes, data.test)
+    test = (divided or data.test).first_per_class(settings.test_per_class)
     fewest_to_fit = max(make_detector(spec).fewest_images for spec in detectors)
     _check_sizes(train, test, classes, settings.tpr, fewest_to_fit)
     if papers_imagenet30 and not (settings.checkpoint or settings.arch):
@@ -71,6 +88,19 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
             raise UserError(f"Class {name}: {error}") from error
         choices.check_recipes(recipes.values(), network, kept, workers)
 
+    categories, usual = {}, not (settings.detector or recipes)
+    for name in classes if divided else ():
+        own = [each for each in test.classes if each == name or each.startswith(f"{name}/")]
+        tested = test if len(data.train.classes) == 1 else test.only(own).relabelled(own)
+        normal = train.only([name])
+        patches = plan_patches(settings, normal, network, here.hardware, usual)
+        categories[name] = Category(here.lists(normal, **{ID: tested}), patches)
+    if not divided and plan_patches(settings, train, network, here.hardware, usual=False):
+        raise UserError(
+            "A sweep scores patches only where each class has test folders of good images and of "
+            "defects, as MVTec AD's have. For other data, use mood fit with --ood."
+        )
+
     leak = choices.label_leak(network, {data.name: test})
     facts = {"detector": detectors, "superclasses": data.superclasses, "label_leak": bool(leak)}
     facts |= next(iter(recipes.values())).values() if len(recipes) == 1 else {}
@@ -88,6 +118,7 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
         recipes=recipes,
         starts=starts,
         holds_out=holds_out,
+        categories=categories,
     )
 
 

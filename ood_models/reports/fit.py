@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from ood_models.evaluation.calibration import Calibration, conformal_rank
+from ood_models.evaluation.defects import Judged, by_kind, by_pixel
 from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.metrics import auroc
-from ood_models.features.references import FeatureSet
+from ood_models.evaluation.patch_fitting import PatchFitting
+from ood_models.reports import defects
 from ood_models.reports.page import ImageRow, pictures, render_page
 from ood_models.reports.records import Summary
 from ood_models.reports.tables import Table, csv_bytes, percent
@@ -25,36 +27,31 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
     train, sets = fitting.features.load().images, fitting.sets
     detector, calibration = fitting.fitted(), Calibration.load(fitting.calibrate())
     normal, tpr = fitting.normal_set(), fitting.tpr
-    split = normal.split(detector, fitting.seed)
-
-    def decided(images: FeatureSet) -> dict[str, np.ndarray]:
-        features = images.load().features
-        return calibration.decide(detector.score(features), features, tpr)
-
-    own = calibration.decide(normal.out_of_fold(detector, fitting.seed), normal.features, tpr)
-    order = np.lexsort((-own["score"], ~normal.strays))
+    split, strays = normal.split(detector, fitting.seed), fitting.strays()
+    own = calibration.decide(fitting.training_scores(), normal.features, tpr)
+    order = np.lexsort((-own["score"], ~strays))
     rows = [
         {
             "path": train.ids[row],
             "class": train.classes[train.labels[row]],
             "score": own["score"][row].item(),
             "is_ood": own["is_ood"][row].item(),
-            "stray": normal.strays[row].item(),
+            "stray": strays[row].item(),
         }
         for row in order
     ]
     flagged = train.group(own["is_ood"])
     if sets.held_out:  # The network knows its training images, so they would flatter it.
-        flagged = sets.held_out.load().images.group(decided(sets.held_out)["is_ood"])
+        flagged = sets.held_out.load().images.group(Judged.of(fitting, sets.held_out).flagged)
     fresh, ood = (
         {
-            n.removeprefix(kind): decided(s)
+            n.removeprefix(kind): Judged.of(fitting, s)
             for n, s in sets.tests.items()
             if n.startswith(kind) and len(s.load().images)
         }
         for kind in ("normal ", "ood ")
     )
-    unseen = np.concatenate([each["score"] for each in fresh.values()] or [calibration.scores])
+    unseen = np.concatenate([each.scores for each in fresh.values()] or [calibration.scores])
     classes = [
         _rate(name, each, "false_alarms")
         | {"expected": _expected(calibration, train.classes, name, tpr)}
@@ -70,16 +67,22 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
         "fitted_images": len(split.fit),
         "calibration_images": len(calibration.scores),
         "classes": classes,
-        "normal": [_rate(name, each["is_ood"], "false_alarms") for name, each in fresh.items()],
+        "normal": [_rate(name, each.flagged, "false_alarms") for name, each in fresh.items()],
         "ood": [
-            _rate(name, each["is_ood"], "caught") | {"auroc": auroc(unseen, each["score"])}
+            _rate(name, each.flagged, "caught")
+            | {"auroc": auroc(unseen, each.scores), "kinds": by_kind(each, unseen)}
+            | by_pixel(each, list(fresh.values()))
             for name, each in ood.items()
         ],
-        "unusual": rows[: max(UNUSUAL, normal.strays.sum())],
+        "unusual": rows[: max(UNUSUAL, strays.sum())],
     }
-    top = order[:UNUSUAL]
-    shown = ImageRow("", pictures(train, top, train.ids[top], fitting.features.pixel_range))
-    galleries = {"The most unusual training images": [shown]}
+    top, pixel_range = order[:UNUSUAL], fitting.features.pixel_range
+    maps = fitting.training_heatmaps() if isinstance(fitting, PatchFitting) else {}
+    shown = pictures(train, top, train.ids[top], pixel_range, map(maps.get, top.tolist()))
+    galleries = {"The most unusual training images": [ImageRow("", shown)]}
+    tested = [*ood.values(), *fresh.values()]
+    if strips := [row for each in tested for row in defects.overlays(each, pixel_range)]:
+        galleries["Heatmaps of test images, from the highest score to the lowest"] = strips
     return summary, {
         "report.html": render_page(summary, tables(summary)[:-1], {}, galleries),
         "training_scores.csv": csv_bytes(rows[0], (row.values() for row in rows)),
@@ -103,14 +106,16 @@ def _expected(
 
 
 def _notes(fitting: Fitting, classes: list[dict[str, Any]]) -> Iterator[str]:
-    """What was done about near-copies, strays and rare classes."""
+    """What was chosen for patches, and done about near-copies, strays and rare classes."""
     normal = fitting.normal_set()
+    if isinstance(fitting, PatchFitting):
+        yield f"{fitting.inspector()} --patches none turns that off."
     if copies := len(normal.groups) - len(set(normal.groups)):
         yield (
             f"{copies:,} images are very like another, or in its group. A group stays on one side "
             "of the split, and calibrates once."
         )
-    if strays := normal.strays.sum():
+    if strays := fitting.strays().sum():
         yield (
             f"{strays:,} stray images lie far from the rest, and are listed first among the "
             "unusual. They calibrate but are not fitted on, unless you pass --no-trim."
@@ -125,7 +130,8 @@ def _notes(fitting: Fitting, classes: list[dict[str, Any]]) -> Iterator[str]:
 
 def metrics(summary: Summary) -> dict[str, float]:
     """For MLflow. There is a `false_alarms` only if fresh normal images measured it."""
-    found = {f"{row['name']}/{k}": row[k] for row in summary["ood"] for k in ("caught", "auroc")}
+    keys = ("caught", "auroc", *defects.PIXEL_METRICS)
+    found = {f"{row['name']}/{k}": row[k] for row in summary["ood"] for k in keys if k in row}
     for key, part in ("calibration_flagged", "classes"), ("false_alarms", "normal"):
         if rows := summary[part]:
             rates, counts = ([row[k] for row in rows] for k in ("false_alarms", "images"))
@@ -168,6 +174,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
             ["Set", "Images", "Caught %", "AUROC"],
             rows("ood", "caught", "auroc"),
         ),
+        *defects.tables(summary["ood"]),
         Table("The most unusual training images", ["Image", "Score", "Flagged", "Stray"], unusual),
     ]
     return [table for table in found if table.rows]

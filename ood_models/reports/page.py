@@ -13,6 +13,7 @@ from PIL import Image
 from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.imageset import ImageSet
+from ood_models.patches.heatmap import Heatmap
 from ood_models.reports.tables import Table
 
 GENERATOR = b'<meta name="generator" content="mood">'
@@ -44,11 +45,17 @@ def thumbnails(
 
 
 def pictures(
-    images: ImageSet, rows: Iterable[int], captions: Iterable[str], pixel_range: PixelRange | None
+    images: ImageSet,
+    rows: Iterable[int],
+    captions: Iterable[str],
+    pixel_range: PixelRange | None,
+    heatmaps: Iterable[Heatmap | None] = (),
 ) -> list[tuple[str, str]]:
-    """(caption, base64 JPEG thumbnail) for each of `rows`, as an `ImageRow` holds them."""
-    shown = []
+    """(caption, base64 JPEG thumbnail) for each of `rows`, with any heatmap laid over it."""
+    shown, heatmaps = [], iter(heatmaps)
     for caption, image in zip(captions, thumbnails(images, rows, pixel_range), strict=True):
+        if heatmap := next(heatmaps, None):
+            image = heatmap.over(image)
         image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
         shown.append((caption, b64encode(jpeg.getvalue()).decode()))
     return shown

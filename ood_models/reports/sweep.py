@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from ood_models.detectors import make_detector
+from ood_models.evaluation.defects import Judged, by_kind, by_pixel
 from ood_models.evaluation.measured import Measurement, mean_over_seeds
-from ood_models.reports import closeup, figures
+from ood_models.evaluation.patch_fitting import PatchFitting
+from ood_models.features.references import ID
+from ood_models.reports import closeup, defects, figures
 from ood_models.reports.page import render_page
 from ood_models.reports.published import beside_sweep
 from ood_models.reports.records import ClassScores, Summary, setup
@@ -25,17 +29,39 @@ def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
                 classes.setdefault(result.name, []).append(scored.measured()[result.name])
         detectors.append(_summarise_detector(detector, classes))
     mean, count = detectors[0]["mean"], len(detectors[0]["classes"])
+    categories = [
+        each for each in results if each.seed == results[0].seed and each.first.fitting.pools
+    ]
+    against = "its own defects" if categories else "the others"
     return {
         "mean_auroc": mean["auroc"],
         "classes": detectors[0]["classes"],
         "headline": f"{about['dataset']}: mean one-class AUROC {percent(mean, 'auroc')}% "
         f"over {count} class{'es' if count > 1 else ''}",
-        "protocol": "One-class protocol: each class in turn is normal, and the others are OOD. "
+        "protocol": f"One-class protocol: each class in turn is normal, and {against} are OOD. "
         f"{setup(about)}",
         "detectors": detectors,
         **about,
-        "notes": about["notes"] + _pseudo_inverse_note(results[0]),
-    }
+        "notes": about["notes"] + _pseudo_inverse_note(results[0]) + _patch_notes(categories),
+    } | ({"defects": list(map(_defects, categories))} if categories else {})
+
+
+def _judged(category: ClassScores) -> Judged:
+    """A category's test images, under its first detector."""
+    return Judged.of(category.first.fitting, category.first.fitting.sets.tests[ID])
+
+
+def _defects(category: ClassScores) -> Summary:
+    """The figures for each kind of defect, and any for pixels."""
+    judged = _judged(category)
+    is_good = judged.images.labels == judged.images.classes.index(category.name)
+    good, bad = (judged.take(np.flatnonzero(rows)) for rows in (is_good, ~is_good))
+    return {"name": category.name, "kinds": by_kind(bad, good.scores)} | by_pixel(bad, [good])
+
+
+def _patch_notes(categories: Sequence[ClassScores]) -> list[str]:
+    fittings = {each.name: each.first.fitting for each in categories}
+    return [f"{n}: {f.inspector()}" for n, f in fittings.items() if isinstance(f, PatchFitting)]
 
 
 def _summarise_detector(detector: str, classes: Mapping[str, Sequence[Measurement]]) -> Summary:
@@ -91,7 +117,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
             totals=1,
         )
         for result in summary["detectors"]
-    ] + ([] if brief else beside_sweep(summary))
+    ] + [*defects.tables(summary.get("defects", [])), *([] if brief else beside_sweep(summary))]
 
 
 def score_tables(results: Sequence[ClassScores]) -> Iterator[pa.Table]:
@@ -137,6 +163,10 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
     worst_mistakes = {
         f"The worst mistakes with {hardest} as normal": closeup.worst_mistakes(first_seed[hardest])
     }
+    for result in results if "defects" in summary else ():
+        captions.pop("AUROC of each pair of classes", None)
+        if strips := defects.overlays(_judged(result), result.first.fitting.features.pixel_range):
+            worst_mistakes.setdefault(f"Heatmaps of {result.name}", strips)
     named_matrix = ([name, *row] for name, row in zip(names, matrix, strict=True))
     made = {
         "report.html": render_page(summary, listed, captions, worst_mistakes),

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, repeat, tee
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,17 @@ from ood_models.batching import batched_indices
 from ood_models.data.datasets import read_path
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError, list_names
+from ood_models.patches.heatmap import BOX
 from ood_models.progress import Progress, silent
 from ood_models.reports.tables import FORMULA_STARTS, escape_formula
+from ood_models.serving.maps import MapFolder
 from ood_models.serving.saved_detector import Row, SavedDetector
 from ood_models.settings import ScoreSettings
 from ood_models.storage.artifact import Artifact, json_bytes, make_key
 from ood_models.storage.destination import explain_write_errors, staging
 
 CHUNK, GALLERY_SIZE, MAX_UNREADABLE_NOTES = 256, 24, 20
-COLUMNS = {
-    "path": pa.string(),
-    "score": pa.float64(),
-    "p_value": pa.float64(),
-    "is_ood": pa.bool_(),
-    "error": pa.string(),
-}
+COLUMNS = ["path", "score", "p_value", "is_ood", "error"]  # then any class, and any box
 
 
 @dataclass(frozen=True)
@@ -62,26 +58,31 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     if absent := [path for path in settings.paths if not os.path.lexists(Path(path).expanduser())]:
         raise UserError(f"There is no file or folder at: {list_names(absent)}.")
     sets = [read_path(Path(path)) for path in settings.paths]
+    maps = None
+    if settings.maps:
+        detector.require_inspector()
+        maps = MapFolder.of(settings.maps, settings.paths, sets)
     if settings.gallery:
         from ood_models.serving.gallery import Gallery
 
         gallery = Gallery.of(detector, settings.gallery, settings.normal)
 
-    schema = pa.schema(COLUMNS | ({"class": pa.string()} if detector.classes else {}))
+    schema = pa.schema({"path": "string"} | detector.columns)
     with staging(out) as work:
-        key = detector.key
+        key = detector.key, maps
         chunks = [
             Chunk(images, rows, Artifact.at(work) / make_key(key, _file_state(images.take(rows))))
             for images in sets
             for rows in batched_indices(len(images), CHUNK)
         ]
         todo = [chunk for chunk in chunks if not chunk.artifact.exists()]
-        with explain_write_errors(out):
-            _score_all(detector, todo, schema, progress)
+        with explain_write_errors(out, *[maps.folder] if maps else []):
+            _score_all(detector, todo, schema, maps, progress)
             _write_out(map(Chunk.scored, chunks), schema, work / "whole", out)
 
         summary = _summary(chunks, [note for images in sets for note in images.notes])
         summary |= {"threshold": threshold, "tpr": detector.tpr, "output": str(out)}
+        summary |= {"maps": maps.folder} if maps else {}
         summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
         if settings.gallery:
             with explain_write_errors(gallery.file, store):
@@ -102,7 +103,7 @@ def _check_output(name: str) -> Path:
                 columns = file.readline(200).decode().strip().split(",")
             else:
                 columns = pq.read_schema(file).names
-        if columns not in (list(COLUMNS), [*COLUMNS, "class"]):
+        if [name for name in columns if name not in ("class", *BOX)] != COLUMNS:
             raise UserError(f"{out} exists and is not a table of scores. Name another file.")
     return out
 
@@ -118,23 +119,29 @@ def _file_state(images: ImageSet) -> list[Any]:
 
 
 def _score_all(
-    detector: SavedDetector, todo: list[Chunk], schema: pa.Schema, progress: Progress
+    detector: SavedDetector,
+    todo: list[Chunk],
+    schema: pa.Schema,
+    maps: MapFolder | None,
+    progress: Progress,
 ) -> None:
     """Score the chunks in one pass, saving each one's rows as soon as it is complete."""
     wanted: dict[ImageSet, list[int]] = {}
     for chunk in todo:
         wanted.setdefault(chunk.images, []).extend(chunk.rows.tolist())
-    encoded = chain.from_iterable(
+    encoded: Iterator[Any] = chain.from_iterable(
         each.take(np.array(rows)).encoded() for each, rows in wanted.items()
     )
     total = sum(map(len, wanted.values()))
-    with progress("Scoring", total) as advance, closing(detector.rows(encoded)) as results:
+    encoded, again = tee(encoded) if maps else (encoded, repeat(None))
+    pixel_range = detector.networks[0].preprocessing.pixel_range
+    with progress("Scoring", total) as advance, closing(detector.results(encoded)) as results:
         for chunk in todo:
             rows = []
-            for name, row in zip(
-                chunk.images.ids[chunk.rows], islice(results, len(chunk.rows)), strict=True
-            ):
-                rows.append(dict.fromkeys(schema.names) | row | {"path": name})
+            for number, (row, heatmap), data in zip(chunk.rows, results, again, strict=False):
+                rows.append(dict.fromkeys(schema.names) | row | {"path": chunk.images.ids[number]})
+                if maps and heatmap and data:
+                    maps.write(chunk.images, number, data, heatmap, pixel_range)
                 advance(1)
             chunk.artifact.write({"scored.json": json_bytes(rows)})
 

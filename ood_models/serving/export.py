@@ -10,8 +10,10 @@ from ood_models.detectors import make_detector
 from ood_models.errors import UserError, list_names, unknown_name
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.fitting import Fitting
+from ood_models.evaluation.patch_fitting import PatchFitting
 from ood_models.features.readouts import make_readout
 from ood_models.networks.network import Network
+from ood_models.patches.inspector import Inspector
 from ood_models.serving.saved_detector import SavedDetector
 from ood_models.settings.specs import UserCode, absolute, code_version, require_trust
 from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
@@ -37,6 +39,8 @@ def record(fitting: Fitting) -> dict[str, Any]:
         "state": fitting.artifact("detectors").key,
         "calibration": fitting.artifact("calibrations").key,
     }
+    if isinstance(fitting, PatchFitting):
+        found["patches"] = fitting.artifact("patches").key
     return json.loads(json_bytes(found))
 
 
@@ -63,6 +67,9 @@ def from_record(
         networks,
         fitted["precision"],
         [(images.files[images.sources[row]], int(images.rows[row])) for row in rows],
+        inspector=Inspector.load(Artifact(store, fitted["patches"]))
+        if "patches" in fitted
+        else None,
     )
 
 

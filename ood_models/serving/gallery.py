@@ -12,6 +12,7 @@ from ood_models.detectors.knn import nearest, unit_rows
 from ood_models.errors import UserError
 from ood_models.features.extraction import extract, feature_cache, read_features
 from ood_models.inference.runtime import choose_runtime
+from ood_models.patches.heatmap import Heatmap
 from ood_models.progress import Progress
 from ood_models.reports.page import GENERATOR, ImageRow, pictures, render_page
 from ood_models.serving.saved_detector import SavedDetector
@@ -72,11 +73,15 @@ class Gallery:
         normal = read_features(self.normal, networks, runtime, store)
         pixel_range = networks[0].preprocessing.pixel_range
         bank, strips = unit_rows(normal.features), []
-        for row, image in unusual:
+        encoded = (data for _, image in unusual for data in image.encoded())
+        found = list(self.detector.heatmaps(encoded)) if self.detector.inspector else []
+        for number, (row, image) in enumerate(unusual):
+            heatmaps = [each for each in found[number : number + 1] if isinstance(each, Heatmap)]
             query = read_features(image, networks, runtime, own).features.embeddings
             near = nearest(query, bank, min(NEIGHBOURS, len(bank)))[1][0]
             verdict = "OOD" if row["is_ood"] else "normal"
-            shown = pictures(image, [0], [f"{verdict}, p = {row['p_value']:.3g}"], pixel_range)
+            caption = f"{verdict}, p = {row['p_value']:.3g}"
+            shown = pictures(image, [0], [caption], pixel_range, heatmaps)
             shown += pictures(normal.images, near, normal.images.ids[near], pixel_range)
             strips.append(ImageRow(row["path"], shown, leads=True))
         about = {"headline": headline}

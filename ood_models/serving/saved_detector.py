@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import islice, tee
@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
 from ood_models.detectors import Detector, make_detector
 from ood_models.errors import UserError, list_names
@@ -19,16 +20,29 @@ from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.diagnostics import predicted
 from ood_models.features import extraction
 from ood_models.features.embeddings import Features, Head
-from ood_models.inference.encoder import Embedding, Encoder
+from ood_models.inference.encoder import Encoder
 from ood_models.inference.runtime import choose_runtime
 from ood_models.networks.architectures import user_factory
 from ood_models.networks.network import Network
+from ood_models.patches.grids import GridEncoder
+from ood_models.patches.heatmap import BOX, Heatmap
+from ood_models.patches.inspector import Inspector
 from ood_models.settings.specs import UserCode, require_trust
 from ood_models.storage.artifact import MANIFEST, Artifact, checksum, json_bytes, make_key
 from ood_models.storage.destination import new_folder
 
 ABOUT, NORMAL = "detector.json", "normal.json"
-PARTS = (ABOUT, NORMAL, MANIFEST, "state", "calibration", "network-0", "network-1", "code")
+PARTS = (
+    ABOUT,
+    NORMAL,
+    MANIFEST,
+    "state",
+    "calibration",
+    "network-0",
+    "network-1",
+    "code",
+    "patches",
+)
 ROWS_AT_ONCE, FEW = 64, 8
 _thread_pools = cache(ThreadpoolController)
 
@@ -49,6 +63,14 @@ class SavedDetector:
     precision: str  # Scores move a little with it, so the calibration's is kept.
     normal: list[Place] = field(default_factory=list)  # where some training images were
     device: str = "auto"
+    inspector: Inspector | None = None  # if it scores patches too
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The name and Arrow type of each value that a row may have."""
+        always = {"score": "double", "p_value": "double", "is_ood": "bool", "error": "string"}
+        box = dict.fromkeys(BOX if self.inspector else (), "int64")
+        return always | ({"class": "string"} if self.classes else {}) | box
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -61,7 +83,8 @@ class SavedDetector:
         networks = [(each.identity, each.preprocessing, each.classes) for each in self.networks]
         arrays = [*self.detector.state.values(), *self.calibration.arrays().values()]
         fitted = self.spec, sorted(checksum(each.tobytes()) for each in arrays), self.tpr
-        return make_key(extraction.VERSION, fitted, networks, self.precision)
+        patches = list(map(checksum, self.inspector.files().values())) if self.inspector else []
+        return make_key(extraction.VERSION, fitted, networks, self.precision, *patches)
 
     @property
     def runs_code(self) -> bool:
@@ -77,24 +100,58 @@ class SavedDetector:
             (Encoder(n, runtime, readouts=[self.detector.readout]), n.head()) for n in self.networks
         ]
 
+    @cached_property
+    def _grid_encoder(self) -> GridEncoder:
+        runtime = choose_runtime(self.device, self.precision)
+        return self.require_inspector().encoder(self.networks[0], runtime)
+
+    def require_inspector(self) -> Inspector:
+        """What makes the heatmaps, or an error that says how to get some."""
+        if not self.inspector:
+            raise UserError(
+                "This detector scores only whole images, so it has no maps. Fit it again with "
+                "--patches bank."
+            )
+        return self.inspector
+
+    def heatmaps(
+        self, images: Iterable[Encoded]
+    ) -> Generator[Heatmap | UnreadableImage, None, None]:
+        """For each image, its heatmap or why it has none."""
+        return self.require_inspector().heatmaps(self._grid_encoder, images)
+
     def rows(
         self, images: Iterable[Encoded], tpr: float | None = None
     ) -> Generator[Row, None, None]:
-        """For each image: score, p_value, is_ood and any class; or, if it is unreadable, error."""
-        self.calibration.threshold(tpr := self.tpr if tpr is None else tpr)  # It may refuse.
-        copies = tee(images, len(self.networks))
-        streams = [
-            encoder.embed(each) for (encoder, _), each in zip(self._loaded, copies, strict=True)
-        ]
-        with closing(streams[0]), closing(streams[-1]):
-            embedded = zip(*streams, strict=True)
-            while batch := list(islice(embedded, ROWS_AT_ONCE)):
-                judged = self._decide([e for e in batch if isinstance(e[0], np.ndarray)], tpr)
-                for first, *_ in batch:
-                    yield next(judged) if isinstance(first, np.ndarray) else {"error": str(first)}
+        """For each image: score, p_value, is_ood, any class and any box; or else error."""
+        with closing(self.results(images, tpr)) as results:
+            yield from (row for row, _ in results)
 
-    def _decide(self, embedded: list[tuple[Embedding, ...]], tpr: float) -> Iterator[Row]:
-        """The rows of readable images, from each one's embedding by each network."""
+    def results(
+        self, images: Iterable[Encoded], tpr: float | None = None
+    ) -> Generator[tuple[Row, Heatmap | None], None, None]:
+        """Each image's row, with its heatmap if it has one."""
+        self.calibration.threshold(tpr := self.tpr if tpr is None else tpr)  # It may refuse.
+        readers: list[Any] = [encoder.embed for encoder, _ in self._loaded]
+        readers += [self.heatmaps] if self.inspector else []
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(read(each)))
+                for read, each in zip(readers, tee(images, len(readers)), strict=True)
+            ]
+            outputs = zip(*streams, strict=True)
+            while batch := list(islice(outputs, FEW if self.inspector else ROWS_AT_ONCE)):
+                errors = [
+                    next((x for x in each if isinstance(x, Exception)), None) for each in batch
+                ]
+                readable = [each for each, error in zip(batch, errors, strict=True) if not error]
+                judged = self._decide(readable, tpr)
+                yield from (({"error": str(e)}, None) if e else next(judged) for e in errors)
+
+    def _decide(self, outputs: list[tuple[Any, ...]], tpr: float) -> Iterator[tuple[Row, Any]]:
+        """`results` for readable images, from each one's embeddings and then any heatmap."""
+        embedded = [each[: len(self.networks)] for each in outputs]
+        maps: list[Any] = [each[-1] if self.inspector else None for each in outputs]
         name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
         first, *second = (
             Features(np.array(rows), np.zeros(len(rows), int), name, head)
@@ -102,12 +159,15 @@ class SavedDetector:
         )
         features = replace(first, second=second[0] if second else None)
         # Once woken, NumPy's threads spin on the cores that the next few images need.
-        with _thread_pools().limit(limits=1 if len(first) < FEW else None, user_api="blas"):
-            columns = self.calibration.decide(self.detector.score(features), features, tpr)
+        with _thread_pools().limit(limits=1 if len(first) <= FEW else None, user_api="blas"):
+            scores = self.detector.score(features)
+            scores = self.inspector.scores(scores, maps) if self.inspector else scores
+            columns = self.calibration.decide(scores, features, tpr)
         if self.classes:
             columns["class"] = np.array(self.classes)[predicted(features)]
-        for values in zip(*(column.tolist() for column in columns.values()), strict=True):
-            yield dict(zip(columns, values, strict=True))
+        for heatmap, *values in zip(maps, *(c.tolist() for c in columns.values()), strict=True):
+            row = dict(zip(columns, values, strict=True))
+            yield row | (heatmap.box() if heatmap else {}), heatmap
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the folder. It appears whole, and an old detector stays until then."""
@@ -120,6 +180,8 @@ class SavedDetector:
         root, fingerprints = Artifact.at(folder), []
         self.detector.save(root / "state")
         self.calibration.save(root / "calibration")
+        if self.inspector:
+            (root / "patches").write(self.inspector.files())
         for number, network in enumerate(self.networks):
             own = replace(network, architecture=_with_code(network.architecture, folder, "network"))
             fingerprints.append(
@@ -128,6 +190,7 @@ class SavedDetector:
         about = {
             "detector": _with_code(self.spec, folder, "detector"),
             "tpr": self.tpr,
+            "patches": bool(self.inspector),
             "precision": self.precision,
             "networks": fingerprints,
             "features_of": [each.fingerprint for each in self.networks],  # for the feature cache
@@ -149,6 +212,7 @@ class SavedDetector:
             detector = make_detector(spec).load(root / "state")
             require_trust(UserCode.parse(detector.readout), trust_code)
             calibration = Calibration.load(root / "calibration")
+            inspector = Inspector.load(root / "patches") if about.get("patches") else None
         except OSError as error:
             raise UserError(f"{folder} is not a whole saved detector: {error}.") from error
         for number, network in enumerate(networks):
@@ -158,9 +222,8 @@ class SavedDetector:
                 architecture=_found_code(network.architecture, root, "network"),
             )
         places = [(file, row) for file, row in normal]
-        return cls(
-            spec, detector, calibration, about["tpr"], tuple(networks), about["precision"], places
-        )
+        fitted = spec, detector, calibration, about["tpr"], tuple(networks), about["precision"]
+        return cls(*fitted, places, inspector=inspector)
 
 
 def check_destination(folder: str | Path, overwrite: bool) -> Path:

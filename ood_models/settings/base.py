@@ -135,6 +135,25 @@ class Settings(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PatchSettings(Settings):
+    """How local defects are looked for. What is left at auto is chosen from the normal images."""
+
+    patches: str = setting(
+        "auto", "bank, gaussians or none; auto is bank for large images, unless --detector is set."
+    )
+    patch_side: int | None = setting(None, "The short side, in pixels, at which patches are seen.")
+    patch_reduction: float = setting(2.5, "Without --patch-side, the most that images shrink by.")
+    patch_weight: float | None = setting(None, "The patches' weight against the whole image's.")
+    align: Literal["auto", "always", "never"] = setting(
+        "auto", "Turn and cut each image to the part on its plain background."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("patch_side", "patch_reduction", "patch_weight")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClassifierSettings(Settings):
     """What must be said about a classifier that the user trained."""
 

@@ -9,6 +9,7 @@ from ood_models.settings.base import (
     COMMON_PRESETS,
     PAPER_BACKBONE,
     ClassifierSettings,
+    PatchSettings,
     Settings,
     setting,
 )
@@ -162,7 +163,7 @@ class MethodSettings(StartSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSettings(MethodSettings):
+class SweepSettings(MethodSettings, PatchSettings):
     """The settings of `mood sweep`."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {

@@ -8,13 +8,14 @@ from ood_models.settings.base import (
     COMMON_PRESETS,
     ClassifierSettings,
     Options,
+    PatchSettings,
     check_tpr,
     setting,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(ClassifierSettings):
+class FitSettings(ClassifierSettings, PatchSettings):
     """The settings of `mood fit`."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = COMMON_PRESETS
@@ -22,7 +23,9 @@ class FitSettings(ClassifierSettings):
     dataset: str = setting("", "Normal images: a folder, class folders, Parquet or a CSV list.")
     out: str = setting("", "The folder to save the detector in.")
     overwrite: bool = setting(False, "Replace a detector that is already there.")
-    ood: tuple[str, ...] = setting((), "OOD images, only to report how many are caught.")
+    ood: tuple[str, ...] = setting(
+        (), "OOD images, to report how many are caught; else any test defects."
+    )
     detector: str | None = setting(
         None, "If unset, local-mahalanobis; from three classes up, relative-local."
     )
@@ -48,6 +51,7 @@ class ScoreSettings(Options):
     tpr: float | None = setting(None, "The share of normal images to keep; as fitted if unset.")
     fail_above: float | None = setting(None, "Exit 3 if a larger share is OOD or unreadable.")
     gallery: str | None = setting(None, "An HTML file to show the most unusual images in.")
+    maps: str | None = setting(None, "A folder to write each image's heatmap and overlay in.")
     normal: str | None = setting(None, "Normal images for the gallery, if they have moved.")
     precision: Literal["float32", "bfloat16", "float16"] | None = setting(
         None, "The networks' arithmetic; as fitted if unset."

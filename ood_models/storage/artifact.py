@@ -23,7 +23,7 @@ from pyarrow import fs
 
 from ood_models.errors import UserError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 
 

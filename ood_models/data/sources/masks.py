@@ -1,14 +1,16 @@
-"""Telling segmentation masks from the images that they annotate."""
+"""Telling segmentation masks from the images that they annotate, and reading them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from ood_models.batching import evenly_spaced
-from ood_models.data.decoding.decode import UnreadableImage, decode, read_file
+from ood_models.data.decoding.decode import IMAGE_SUFFIXES, UnreadableImage, decode, read_file
+from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.names import IMAGES, MASKS, name_key, words
 
 SAMPLE_SIZE = 5
@@ -51,6 +53,31 @@ def find_masks(root: Path, files: Sequence[Path]) -> set[Path]:
             lossless = (file for file in group if file.suffix.lower() not in (".jpg", ".jpeg"))
             masks.update(file for file in lossless if (home, _image_key(file)) in beside)
     return masks
+
+
+def read_masks(images: ImageSet) -> Iterator[np.ndarray | None]:
+    """Each image's (H, W) boolean mask, or None if it has none that marks a part of it.
+
+    That of `test/crack/1.png` is in `ground_truth/crack/`, named `1_mask`, `1_gt` or `1`.
+    """
+
+    @cache
+    def listed(folder: Path) -> dict[str, Path]:
+        homes = (
+            top.parent / "ground_truth" / folder.relative_to(top)
+            for top in (folder, *folder.parents[:2])
+        )
+        files = (file for home in homes if home.is_dir() for file in sorted(home.iterdir()))
+        return {f.stem.casefold(): f for f in files if f.suffix.lower() in IMAGE_SUFFIXES}
+
+    for file in (Path(images.files[source]) for source in images.sources):
+        names = (file.stem.casefold() + end for end in ("_mask", "_gt", ""))
+        mask = None
+        if path := next(filter(None, map(listed(file.parent).get, names)), None):
+            with suppress(UnreadableImage):
+                values = decode(read_file(path), None, (0, 1)).max(axis=2)
+                mask = values > (127 if values.max() > 127 else 0)  # Small values number defects.
+        yield mask if mask is not None and mask.any() and not mask.all() else None
 
 
 def mentions_masks(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Handling classes whose names are a verdict, such as `good` (normal) or `defect` (anomalous)."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -96,6 +96,34 @@ def divide_by_verdict(images: ImageSet) -> ImageSet:
     ]
     labels, classes = to_labels(cells, cells)
     return replace(images, labels=labels, classes=classes) if divided.any() else images
+
+
+def categories_of(classes: Sequence[str], test: ImageSet) -> ImageSet | None:
+    """`test` labelled by kind of defect, if its training `classes` are laid out as MVTec AD's.
+
+    Good images take their class's name, and the rest names such as `bottle/broken`. It is None
+    for other data.
+    """
+    if len(classes) == 1:
+        return test if is_good(classes[0]) and has_verdicts(test) else None
+    divided = divide_by_verdict(test)
+    kinds = [name for name in divided.classes if name not in test.classes]
+    if not any(map(is_good, kinds)):
+        return None
+    names = [n.rpartition("/")[0] if n in kinds and is_good(n) else n for n in divided.classes]
+    cells = [names[label] for label in divided.labels]
+    labels, named = to_labels(cells, cells)
+    return replace(divided, labels=labels, classes=named)
+
+
+def has_verdicts(images: ImageSet) -> bool:
+    """Whether there are images in a class named `good` or the like, and in some other class."""
+    return {is_good(name) for name, count in images.counts().items() if count} == {True, False}
+
+
+def is_good(name: str) -> bool:
+    """Whether a class's name, or its last part, says that its images are normal."""
+    return _leaf_key(name) in NORMAL
 
 
 def _leaf_key(name: str) -> str:
