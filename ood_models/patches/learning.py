@@ -1,7 +1,7 @@
 """Fitting a patch detector to normal images, and mapping each of them as if it were unseen."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -96,9 +96,10 @@ class Learning:
     ) -> Iterator[torch.Tensor]:
         """The features of ascending `rows`, projected by any `detector`. Their places are noted."""
         images = self.images.take(rows)
-        work: Callable[[Grid], Grid] = lambda grid: (  # noqa: E731
-            replace(grid, values=detector.project(grid.values)) if detector else grid
-        )
+
+        def work(grid: Grid) -> Grid:
+            return replace(grid, values=detector.project(grid.values)) if detector else grid
+
         grids = readable(images, self.encoder.map(work, images.verified()), advance)
         for row, grid in zip(rows, grids, strict=True):
             self.heatmaps[row] = Heatmap(np.empty((0, 0)), grid.frame, grid.shape)

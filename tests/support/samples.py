@@ -89,3 +89,25 @@ def features(embeddings, labels=None, network="net"):
     embeddings = np.asarray(embeddings, dtype=np.float32)
     labels = np.zeros(len(embeddings), int) if labels is None else np.asarray(labels)
     return Features(embeddings, labels, network)
+
+
+def plate(seed, shape=(96, 96), spot=None):
+    """Grey (height, width, 3) noise, with a red square at any `spot`: left, top, right, bottom."""
+    pixels = np.random.default_rng(seed).normal(128, 8, (*shape, 3)).astype(np.uint8)
+    if spot:
+        pixels[spot[1] : spot[3], spot[0] : spot[2]] = COLOURS[0]
+    return pixels
+
+
+def category(root, train=24, spots=((8, 16, 24, 32), (60, 50, 76, 66), (40, 70, 56, 86))):
+    """Plates in MVTec AD's layout, with two kinds of defect. Only `spot` has masks."""
+    files = {f"train/good/{n}.png": plate(n) for n in range(train)}
+    files |= {f"test/good/{n}.png": plate(100 + n) for n in range(6)}
+    files["test/stripe/0.png"] = plate(300, spot=(0, 40, 96, 50))
+    for n, spot in enumerate(spots):
+        files[f"test/spot/{n}.png"] = pixels = plate(200 + n, spot=spot)
+        files[f"ground_truth/spot/{n}_mask.png"] = (pixels == COLOURS[0]).all(2) * np.uint8(255)
+    for name, pixels in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(encode(pixels))
+    return root
