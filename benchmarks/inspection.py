@@ -1,8 +1,8 @@
 """The default detector on inspection data, beside anomalib's PatchCore.
 
 `--data` is a category in MVTec AD's layout, or a folder of them. `--peer` is the Python of an
-environment that has anomalib. Each of `--train` is a count of training images, or `all`; PatchCore's
-fit grows with the square of that, so it runs only up to `--peer-train`.
+environment that has anomalib. Each of `--train` is a count of training images, or `all`.
+PatchCore's fit grows with the square of that, so it runs only up to `--peer-train`.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The default fit's time and memory as the training images grow: random crops of those in --data."""
+"""The default fit's time and memory on `--train` random crops of the images in `--data`."""
 
 import tempfile
 from argparse import Namespace
