@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
+
 from ood_models.data.datasets import Source, open_dataset
 from ood_models.data.imageset import ImageSet
-from ood_models.data.sources.verdicts import categories_of
+from ood_models.data.sources.verdicts import categories_of, divide_by_verdict, without_anomalous
 from ood_models.data.split import fewest_images, hold_out
 from ood_models.detectors import make_detector
 from ood_models.errors import UserError, list_names
@@ -61,6 +63,9 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
     classes = choices.chosen_classes(settings.classes, data.train)
     train = data.train.only(classes).first_per_class(settings.train_per_class)
     divided = categories_of(data.train.classes, data.test)
+    if divided:  # A category's training folder may hold defects too.
+        good = without_anomalous(divide_by_verdict(train))
+        train = train.take(np.isin(train.ids.astype(str), good.ids.astype(str))).with_notes(*good.notes)
     test = (divided or data.test).first_per_class(settings.test_per_class)
     fewest_to_fit = max(make_detector(spec).fewest_images for spec in detectors)
     _check_sizes(train, test, classes, settings.tpr, fewest_to_fit)

@@ -57,14 +57,15 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
         | {"expected": _expected(calibration, train.classes, name, tpr)}
         for name, each in flagged.items()
     ]
+    fitted = len(split.fit) - int(np.sum(strays & ~normal.strays))  # Patches find more strays.
     how = "cross-fitted" if split.cross_fitted else "held-out"
     summary = about | {
-        "headline": f"Fitted {fitting.detector} on {len(split.fit):,} of {len(train):,} images, "
+        "headline": f"Fitted {fitting.detector} on {fitted:,} of {len(train):,} images, "
         f"and set its threshold on {len(calibration.scores):,} {how} scores. On average it keeps "
         f"{100 * tpr:g}% of fresh images, if they are drawn as these were.",
         "notes": [*about["notes"], *_notes(fitting, classes)],
         "threshold": calibration.threshold(tpr),
-        "fitted_images": len(split.fit),
+        "fitted_images": fitted,
         "calibration_images": len(calibration.scores),
         "classes": classes,
         "normal": [_rate(name, each.flagged, "false_alarms") for name, each in fresh.items()],

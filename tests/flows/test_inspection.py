@@ -1,6 +1,7 @@
 """Data in MVTec AD's layout, through a fit, a sweep and the logged model."""
 
 import io
+import shutil
 from base64 import b64decode, b64encode
 from pathlib import Path
 
@@ -40,7 +41,9 @@ def test_a_fit_measures_the_test_split_and_its_model_returns_maps(backbone, tmp_
 def test_a_folder_of_categories_is_swept_against_each_ones_defects(backbone, tmp_path):
     for name, count in ("lid", 20), ("tile", 22):
         category(tmp_path / name, count)
+    shutil.copytree(tmp_path / "lid/test/spot", tmp_path / "lid/train/defect")
     summary = one_class_sweep(tmp_path, backbone=backbone, patches="bank")
+    assert summary["provenance"]["train_images"] == 42
     assert [(row["name"], row["auroc"]) for row in summary["classes"]] == [("lid", 1), ("tile", 1)]
     lid = summary["defects"][0]
     assert ([k["name"] for k in lid["kinds"]], lid["masked"]) == (["lid/spot", "lid/stripe"], 3)

@@ -39,6 +39,7 @@ def children(summary):
     return running.mlflow_family(workspace.home(), summary["mlflow_run_id"])[1]
 
 
+@pytest.mark.slow
 def test_all_four_stages_then_the_benchmark(data):
     settings = data | {"preset": "tiny", "stages": ["pretrain", "intermediate"], "each_stage": True}
     summary = benchmark(**settings)
@@ -85,6 +86,7 @@ def test_dml_plus_trains_two_networks_and_reports_diagnostics(data, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_weights_of_one(data):
     recipe = "finetune:augment=none,optimizer=sgd,lr=0.05,batch_size=11"
     settings = {"dataset": data["dataset"], "preset": "tiny", "precision": "float32"}

@@ -84,6 +84,7 @@ def test_the_deployment_runs(up, backbone):
     assert f"Storage: {up.home}/store" in logs
 
 
+@pytest.mark.slow
 def test_the_ray_job_runs_and_reports_to_the_same_servers(up, backbone):
     words = shlex.join([str(up.data), "--backbone", str(backbone), "--classes", "blue"])
     done = paste(up, "job submit", "digits --preset fast", words)
