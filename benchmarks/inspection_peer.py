@@ -15,7 +15,7 @@ import torch
 from anomalib.data.utils import read_image
 from anomalib.models import Patchcore
 
-BATCH = 32  # anomalib's own
+BATCH = 1  # On a CPU this is its quickest. Its default, 32, ran out of 23 GB of memory.
 
 
 def batches(peer: Patchcore, files: list[str]) -> Iterator[torch.Tensor]:

@@ -15,10 +15,10 @@ from ood_models.data.decoding.decode import decode
 SHARE = 0.6  # of each side that a crop keeps
 
 
-def fit(folder: str) -> None:
+def fit(folder: str, preset: str) -> None:
     from ood_models import OODDetector
 
-    OODDetector().fit(folder)
+    OODDetector(preset=preset).fit(folder)
 
 
 def run(options: Namespace) -> None:
@@ -33,4 +33,4 @@ def run(options: Namespace) -> None:
                 crop = pixels[top : top + height, left : left + width]
                 flipped = np.flip(crop, np.flatnonzero(random.integers(2, size=2)))
                 Image.fromarray(flipped).save(Path(folder, f"{number}.jpg"), quality=90)
-            show(f"A fit on {count:,} images", race({"MOOD": partial(fit, folder)}, 1), count)
+            show(f"A fit on {count:,} images", race({"MOOD": partial(fit, folder, options.preset)}, 1), count)
