@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import timm
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
@@ -62,8 +61,7 @@ class Decoded(Dataset):
 
 def timm_loop(images: ImageSet, network: Network, batch: int, autocast: bool) -> np.ndarray:
     device = choose_runtime().device
-    model = timm.create_model(network.name, pretrained=True, num_classes=0, **network.model_args)
-    model.to(device).eval()
+    model = network.build().to(device)  # timm's own model, from its own loader
     # On a CPU, loader processes only take cores from the model.
     loader = DataLoader(Decoded(images, network), batch, num_workers=0 if device == "cpu" else 8)
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=autocast):

@@ -17,6 +17,7 @@ from ood_models.data.imageset import ImageSet
 from ood_models.data.packs import pack
 from ood_models.features.references import ImageLists
 from ood_models.networks.network import Network
+from ood_models.networks.resolve import random_network
 from ood_models.plans.base import Plan
 from ood_models.progress import Advance
 from ood_models.settings import TrainingSettings
@@ -63,6 +64,8 @@ class Stage:
             (self.images.train, self.images.held_out),
         )
         network = start if isinstance(start, Network) else Network.load(start)
+        if self.recipe.replica and network is start and getattr(plan.settings, "arch", None):
+            network = random_network(network, self.recipe.seed(self.seed), store)
         train, held_out = (ImageSet.load(each) for each in lists if each)
         if not plan.hardware.local:
             network, train, held_out = (

@@ -41,7 +41,7 @@ def search(
             tune_config=tune.TuneConfig(
                 num_samples=count,
                 search_alg=BasicVariantGenerator([usual], at_once, random_state=job.seed),
-                scheduler=_Halving(scratch, rungs(job.recipe.epochs)),
+                scheduler=_Halving(scratch, rungs(job.recipe)),
             ),
             run_config=tune.RunConfig("search", path, filesystem, verbose=0, callbacks=[trials]),
         ).fit()

@@ -1,12 +1,14 @@
 """Scores read from a classifier's logits z. Each is the negative of its paper's confidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from ood_models.detectors.base import Detector
 from ood_models.errors import UserError
-from ood_models.features.embeddings import Features, required
+from ood_models.features.embeddings import Features, l2_normalise, required
+from ood_models.storage.artifact import Artifact
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:
@@ -20,16 +22,38 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class MaxLogit(Detector):
-    """The largest logit.
-
-    −max_k z_k (Hendrycks et al. 2022).
-    """
+class LogitDetector(Detector):
+    """A score of the logits. With `raw`, a cosine head's are ‖h‖·cos(h, w_k), not its outputs."""
 
     needs = ("head",)
 
+    raw: bool = field(default=True, kw_only=True)
+
+    def _logits(self, features: Features) -> np.ndarray:
+        """(N, K), in float64."""
+        head = required(features.head, "a classifier's head")
+        if self.raw and head.kind == "cosine":
+            return features.embeddings @ l2_normalise(head.weight).T
+        return features.logits
+
+    @classmethod
+    def load(cls, artifact: Artifact) -> Self:
+        detector = super().load(artifact)
+        # One that was stored without the option was calibrated on the head's outputs.
+        detector.raw = artifact.read_json("detector.json")["options"].get("raw", False)
+        return detector
+
+
+@dataclass
+class MaxLogit(LogitDetector):
+    """The largest logit.
+
+    −max_k z_k (Hendrycks et al. 2022). Here and wherever `raw` is true, a cosine head's z_k is
+    ‖h‖·cos(h, w_k), as in the DML supplement's Table 6.
+    """
+
     def _score(self, features: Features) -> np.ndarray:
-        return -features.logits.max(axis=1)
+        return -self._logits(features).max(axis=1)
 
 
 @dataclass
@@ -47,10 +71,8 @@ class MaxAvgLogit(Detector):
 
 
 @dataclass
-class _Tempered(Detector):
+class _Tempered(LogitDetector):
     """A score of the logits divided by a temperature T."""
-
-    needs = ("head",)
 
     temperature: float = 1.0
 
@@ -69,7 +91,7 @@ class MSP(_Tempered):
     """
 
     def _score(self, features: Features) -> np.ndarray:
-        return -softmax(features.logits / self.temperature).max(axis=1)
+        return -softmax(self._logits(features) / self.temperature).max(axis=1)
 
 
 @dataclass
@@ -82,6 +104,7 @@ class ODIN(MSP):
 
     temperature: float = 1000.0
     epsilon: float = 0.0014
+    raw: bool = field(default=False, kw_only=True)  # The step raises the head's own output.
 
     @property
     def readout(self) -> str:
@@ -96,7 +119,7 @@ class Energy(_Tempered):
     """
 
     def _score(self, features: Features) -> np.ndarray:
-        return -self.temperature * log_sum_exp(features.logits / self.temperature)
+        return -self.temperature * log_sum_exp(self._logits(features) / self.temperature)
 
 
 @dataclass
@@ -109,6 +132,6 @@ class GradNorm(_Tempered):
     """
 
     def _score(self, features: Features) -> np.ndarray:
-        shares = softmax(features.logits / self.temperature)
+        shares = softmax(self._logits(features) / self.temperature)
         from_uniform = np.abs(shares - 1 / shares.shape[1]).sum(axis=1)
         return -np.abs(features.embeddings).sum(axis=1) * from_uniform / self.temperature

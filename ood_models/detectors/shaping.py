@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ood_models.batching import evenly_spaced
-from ood_models.detectors.base import Detector, State
-from ood_models.detectors.logits import log_sum_exp
+from ood_models.detectors.base import State
+from ood_models.detectors.logits import LogitDetector, log_sum_exp
 from ood_models.errors import UserError
 from ood_models.features.embeddings import Features
 
@@ -16,10 +16,8 @@ MAX_EXPONENT = 50  # s₁ / s₂ has no bound once features can be negative.
 
 
 @dataclass
-class _ActivationShaping(Detector):
+class _ActivationShaping(LogitDetector):
     """The energy score, −log Σ_k exp(z_k), of the logits z of the features that `_shape` gives."""
-
-    needs = ("head",)
 
     percentile: float = 0.9
 
@@ -33,7 +31,7 @@ class _ActivationShaping(Detector):
 
     def _score(self, features: Features) -> np.ndarray:
         shaped = self._shape(features.embeddings.astype(float))
-        return -log_sum_exp(replace(features, embeddings=shaped).logits)
+        return -log_sum_exp(self._logits(replace(features, embeddings=shaped)))
 
     def _prune(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(N, d) rows with entries below the percentile zeroed, and (N, 1) factors exp(s₁ / s₂).
@@ -83,8 +81,7 @@ class ASH(_ActivationShaping):
 class SCALE(_ActivationShaping):
     """Energy after ASH's scaling without its pruning.
 
-    The energy of h·exp(s₁ / s₂), with s₁ and s₂ as in `ASH` (Xu et al. 2024). A cosine head ignores
-    the scale, and then this is Energy.
+    The energy of h·exp(s₁ / s₂), with s₁ and s₂ as in `ASH` (Xu et al. 2024).
     """
 
     percentile: float = 0.85

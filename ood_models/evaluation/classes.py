@@ -30,7 +30,7 @@ def diagnose_trained(sets: FeatureSets) -> dict[str, float]:
     train, fresh = (each.load().features for each in sets)
     halves = fresh.take(slice(0, None, 2)), fresh.take(slice(1, None, 2))
     found = diagnostics.diagnose(("",), train, *halves, labelled=True)[""]
-    return {key: found[key] for key in ("wfc", "cfc", "ece", "ece_scaled", "temperature")}
+    return {key: value for key, value in found.items() if key not in ("accuracy", "reliability")}
 
 
 def classify(names: tuple[str, ...], sets: FeatureSets) -> Artifact:

@@ -38,20 +38,25 @@ def collapse(train: Features) -> dict[str, float]:
     """Within-class (WFC) and class-mean (CFC) feature collapse; lower is more collapsed.
 
     These are the DML supplement's equations 2 and 3. As printed, CFC divides the class means by the
-    norm of all N features, and so depends on N. Ours divides them by their own norm.
+    norm of all N features, and so depends on N. Ours divides them by their own norm. A cosine
+    head's weights count at length 1. `wfc_unit` is the WFC of h/‖h‖, on which center loss acts.
     """
     classes = Gaussians.of(train, lambda chunk: chunk.embeddings.astype(float))
-    means, count = classes.means, len(classes.means)
-    # Σ_B = AᵀA / K for centred means A, so Σ_B⁺ = K·A⁺·A⁺ᵀ, and the two Ks cancel.
-    inverse = np.linalg.pinv(means - means.mean(axis=0), rtol=1e-6)
-    weight = required(train.head, "a classifier's head").weight[classes.labels]
-    gaps = (l2_normalise(means.reshape(1, -1)) - l2_normalise(weight.reshape(1, -1))).reshape(
-        count, -1
-    )
+    head = required(train.head, "a classifier's head")
+    weight = (l2_normalise(head.weight) if head.kind == "cosine" else head.weight)[classes.labels]
+    gaps = l2_normalise(classes.means.reshape(1, -1)) - l2_normalise(weight.reshape(1, -1))
     return {
-        "wfc": float(np.trace(inverse.T @ classes.covariance @ inverse)),
-        "cfc": float(np.linalg.norm(gaps, axis=1).sum()),
+        "wfc": _wfc(classes),
+        "wfc_unit": _wfc(Gaussians.of(train, lambda chunk: l2_normalise(chunk.embeddings))),
+        "cfc": float(np.linalg.norm(gaps.reshape(weight.shape), axis=1).sum()),
     }
+
+
+def _wfc(classes: Gaussians) -> float:
+    """trace(Σ_W·Σ_B⁺) / K, for the covariances within and between K classes."""
+    # Σ_B = AᵀA / K for centred means A, so Σ_B⁺ = K·A⁺·A⁺ᵀ, and the two Ks cancel.
+    inverse = np.linalg.pinv(classes.means - classes.means.mean(axis=0), rtol=1e-6)
+    return float(np.trace(inverse.T @ classes.covariance @ inverse))
 
 
 def reliability(logits: np.ndarray, labels: np.ndarray) -> list[tuple[float, float, float]]:

@@ -32,8 +32,10 @@ DIAGNOSTICS = {
     "ece_scaled": "ECE after scaling",
     "temperature": "Temperature",
     "wfc": "WFC",
+    "wfc_unit": "WFC at length 1",
     "cfc": "CFC",
 }
+PLAIN_NUMBERS = ("temperature", "wfc", "wfc_unit", "cfc")  # The others are percentages.
 
 
 def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
@@ -158,7 +160,7 @@ def _networks(summary: Summary) -> Table:
 def _diagnostic(values: dict[str, Any], key: str) -> str:
     if key not in values:
         return ""
-    return f"{values[key]:.3g}" if key in ("temperature", "wfc", "cfc") else percent(values, key)
+    return f"{values[key]:.3g}" if key in PLAIN_NUMBERS else percent(values, key)
 
 
 def _undetected_table(summary: Summary) -> Table:

@@ -49,7 +49,11 @@ METHODS = {
     ),
     "dml-plus": Method(
         "Two cosine classifiers, MCF and MNC, and the sum of their scores.",
-        (Arm("mcf + mnc", ("mcf", "mnc"), ("dml-plus", "mcf", "mnc", "max-avg-logit")),),
+        (Arm("mcf + mnc", ("mcf", "mnc"), ("dml-plus", "mcf", "mnc")),),
+    ),
+    "ensemble": Method(
+        "Two plain classifiers with different seeds: what DML+ owes to having two networks.",
+        (Arm("ensemble", ("cross-entropy", "cross-entropy:replica=1"), ("max-avg-logit",)),),
     ),
     "logit-norm": Method(
         "The LogitNorm baseline: a classifier trained with that loss, read by MSP.",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Augmentation = Literal["none", "shift", "resized-crop"]
 Scale = Literal["cifar", "photographs", "imagenet"]
 """Images of up to 64 px; larger ones; and larger ones in about ImageNet's numbers."""
-
+REPLICA_STRIDE = 1_000_003  # so that one seed's replica is not the next seed's network
 
 OBJECTIVES = {
     "cross-entropy": "ood_models.training.objectives.cross_entropy:CrossEntropy",
@@ -50,6 +50,7 @@ class Schedule:
     """How any objective is optimised."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    nesterov: bool = True  # SGD's kind of momentum
     epochs: int = 1
     batch_size: int = 64  # images in one update, over all workers
     accumulate: int = 1  # the passes in which a worker gets through its share of them
@@ -62,6 +63,7 @@ class Schedule:
     dropout: float = 0.0  # in a WRN's blocks
     augment: Augmentation = "shift"
     recompute: bool | None = None  # Activation checkpointing; if unset, for large models.
+    replica: int = 0  # Any other number trains on the same images with another seed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +75,7 @@ class Recipe(Schedule):
 
     def __post_init__(self) -> None:
         check_range(self, "epochs", "batch_size", "accumulate", "lr", zero=False)
-        check_range(self, "weight_decay", "head_lr_scale")
+        check_range(self, "weight_decay", "head_lr_scale", "replica")
         check_range(self, "warmup", "layer_decay", "drop_path", "dropout", most=1)
         self.options  # noqa: B018  It checks them.
 
@@ -92,6 +94,10 @@ class Recipe(Schedule):
         """The objective's own `Options`."""
         names = {each.name for each in fields(self.objective.Options)}
         return self.objective.Options(**{k: v for k, v in self.given.items() if k in names})
+
+    def seed(self, seed: int) -> int:
+        """The seed that it trains with in a run that has `seed`."""
+        return seed + REPLICA_STRIDE * self.replica
 
     def values(self) -> dict[str, Any]:
         """The loss, its options and the schedule, as `of` takes them."""
@@ -126,6 +132,7 @@ _A1 = {"accumulate": 2, "augment": "resized-crop"}
 _A1_ONE = _A1 | {"epochs": 90, "batch_size": 128, "lr": 2e-3, "warmup": 5 / 90}
 _A1_MULTI = _A1 | {"lr": 2e-5, "layer_decay": 0.9, "drop_path": 0.4, "weight_decay": 1e-8}
 _C2 = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4, "warmup": 0.0, "batch_size": 128}
+_C2 |= {"nesterov": False, "bias": False}
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "finetune": _FINETUNE,

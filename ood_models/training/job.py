@@ -27,6 +27,7 @@ KEYED_OPTIONS = {
     **{"omega": 0.005, "omega_from": 0.3, "omega_full": 0.4, "centre_scaled": True},
     "mask_ratio": 0.4,
 }
+UNKEYED_VALUES = {"nesterov": True, "bias": True, "replica": 0}  # It had none of these.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ class Job:
     ) -> Self:
         """Check the job, and list its images in `store`."""
         check_job(recipe, train, workers)
+        seed = recipe.seed(seed)
         values = KEYED_OPTIONS | recipe.given | recipe.values()
+        values = {k: v for k, v in values.items() if (k, v) not in UNKEYED_VALUES.items()}
         values["loss"] = code_version(recipe.loss) + recipe.loss.rpartition(":")[2]
         targets = tokenizer and checksum(tokenizer.read(WEIGHTS))
         data = train.fingerprint, held_out.fingerprint

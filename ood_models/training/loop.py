@@ -40,6 +40,7 @@ def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = 
         for each in (images, ImageSet.load(job.held_out))
     )
     order = Order(len(images), recipe.batch_size, job.seed)
+    learner.record_backbone(order.batch)
     steps = recipe.epochs * order.steps_per_epoch
     history: dict[str, Any] = {"points": [], "unreadable": {}}
     checkpoint = checkpoint or job.last_checkpoint()
@@ -56,7 +57,7 @@ def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = 
         _seed(job.seed, rank, taken := step + 1)
         passes += learner.update(batch, order.batch, step, steps)
         epoch, into_epoch = divmod(taken, order.steps_per_epoch)
-        judged = bool(job.validation and not into_epoch and epoch in rungs(recipe.epochs))
+        judged = bool(job.validation and not into_epoch and epoch in rungs(recipe))
         if not into_epoch or taken % math.ceil(steps / POINTS) == 0:
             point = _figures(learner, passes) | {"lr": recipe.lr * rate(step, steps, recipe.warmup)}
             passes.clear()

@@ -11,15 +11,20 @@ from ood_models.evaluation.metrics import auroc
 from ood_models.features import extraction
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
+from ood_models.settings.recipes import Recipe
 from ood_models.settings.specs import code_version
 from ood_models.storage.artifact import Artifact, make_key
 from ood_models.training.objectives.base import Objective
 
 
-def rungs(epochs: int) -> list[int]:
-    """The epochs after which a trial is judged: about a quarter of them, half, and all."""
-    first = math.ceil(epochs / 4)
-    return [*(epoch for epoch in (first, 2 * first) if epoch < epochs), epochs]
+def rungs(recipe: Recipe) -> list[int]:
+    """The epochs after which a trial is judged: about a quarter of them, half, and all.
+
+    Those before the whole loss has acted are left out.
+    """
+    epochs, first = recipe.epochs, math.ceil(recipe.epochs / 4)
+    waits = recipe.objective.whole_from(recipe.options) * epochs
+    return [*(epoch for epoch in (first, 2 * first) if waits < epoch < epochs), epochs]
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ class Objective(nn.Module, ABC):
     def check(cls, network: Network) -> None:
         """Refuse a network that it cannot train, before any work starts."""
 
+    @classmethod
+    def whole_from(cls, options: Any) -> float:
+        """The share of the run after which all of the loss acts. A search stops no trial sooner."""
+        return 0.0
+
     @abstractmethod
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:
         """`loss` and any other figures, each with a row for each of the N images.

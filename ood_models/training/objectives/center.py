@@ -35,6 +35,10 @@ class Center(CrossEntropy):
         super().__init__(network, backbone, options)
         self.centres = nn.Parameter(torch.randn(self.head.weight.shape))
 
+    @classmethod
+    def whole_from(cls, options: Any) -> float:
+        return max(options.omega_from, options.omega_full)
+
     def loss(self, features: Tensor, logits: Tensor, labels: Tensor, done: float) -> Tensor:
         loss, options = super().loss(features, logits, labels, done), self.options
         share = 0 if done < options.omega_from else 0.2 if done < options.omega_full else 1

@@ -24,6 +24,7 @@ class CrossEntropy(Objective):
         """The kind of head, and the share of each label that is spread over all classes."""
 
         head: HeadKind = "linear"
+        bias: bool = True  # whether a linear head has one
         label_smoothing: float = 0.0
 
         def __post_init__(self) -> None:
@@ -36,6 +37,8 @@ class CrossEntropy(Objective):
         with torch.no_grad():
             width = self.features(torch.zeros(1, 3, *network.preprocessing.shape)).shape[1]
         self.head = HeadLayer.random(len(network.classes), width, options.head)
+        if not options.bias:
+            self.head.bias.requires_grad_(False)
 
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:
         logits = self.head(features := self.features(pixels))

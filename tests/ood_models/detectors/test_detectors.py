@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import logsumexp, softmax
 from sklearn.covariance import EmpiricalCovariance, LedoitWolf, ShrunkCovariance
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
@@ -17,7 +18,7 @@ from ood_models.errors import UserError
 from ood_models.evaluation.metrics import auroc
 from ood_models.features.embeddings import Head
 from ood_models.settings.methods import ONE_CLASS_DETECTOR
-from ood_models.storage.artifact import Artifact
+from ood_models.storage.artifact import Artifact, json_bytes
 from samples import features
 
 
@@ -262,6 +263,33 @@ def test_the_dml_family_by_hand():
         "max-avg-logit": (24 + 12) / 2,
     }.items():
         assert make_detector(spec).fit(train).score(test) == pytest.approx([-expected]), spec
+
+
+def through_a_cosine_head(rows):
+    return replace(features(rows), head=Head(np.diag([2.0, 5]), np.zeros(2), "cosine", 40))
+
+
+def test_a_cosine_heads_logits_are_read_from_the_raw_feature():
+    train, test = through_a_cosine_head([[3.5, 3.5]] * 2), through_a_cosine_head([[3, 4]])
+    assert test.logits[0] == pytest.approx([24, 32])
+    for spec, expected in {
+        "max-logit": 4,
+        "max-logit:raw=false": 32,
+        "msp": softmax([3, 4])[1],
+        "energy": logsumexp([3, 4]),
+        "react": logsumexp([3, 3.5]),
+        "grad-norm": 7 * np.abs(softmax([3, 4]) - 0.5).sum(),
+        "odin": softmax([0.024, 0.032])[1],
+    }.items():
+        assert make_detector(spec).fit(train).score(test) == pytest.approx([-expected]), spec
+
+
+def test_a_detector_stored_without_the_raw_option_still_reads_the_heads_outputs(store):
+    test, new, old = through_a_cosine_head([[3, 4]] * 2), *(Artifact(store, n) for n in "ab")
+    (detector := make_detector("max-logit")).fit(test).save(new)
+    about = json_bytes({"options": {}, "fitted_on": ["net", 2]})
+    old.write({"detector.json": about, "state.safetensors": new.read("state.safetensors")})
+    assert [detector.load(each).score(test)[0] for each in (new, old)] == pytest.approx([-4, -32])
 
 
 def test_dml_takes_the_middle_of_the_weights_that_reject_noise():

@@ -16,9 +16,18 @@ def collapse_of(rows):
     return collapse(replace(features(rows, LABELS), head=Head(WEIGHT, np.zeros(4))))
 
 
-def test_both_measures_are_zero_at_perfect_collapse():
-    assert collapse_of(7 * WEIGHT[LABELS]) == pytest.approx({"wfc": 0, "cfc": 0}, abs=1e-6)
+def test_all_measures_are_zero_at_perfect_collapse():
+    zeros = {"wfc": 0, "wfc_unit": 0, "cfc": 0}
+    assert collapse_of(7 * WEIGHT[LABELS]) == pytest.approx(zeros, abs=1e-6)
     assert collapse_of(WEIGHT[::-1][LABELS])["cfc"] > 1
+
+
+def test_lengths_that_a_cosine_head_ignores_do_not_count():
+    unit = WEIGHT / np.linalg.norm(WEIGHT, axis=1, keepdims=True)
+    aligned = replace(features(unit[LABELS], LABELS), head=Head(WEIGHT, np.zeros(4), "cosine"))
+    assert collapse(aligned)["cfc"] < 1e-6 < 0.1 < collapse_of(unit[LABELS])["cfc"]
+    stretched = collapse_of(unit[LABELS] * np.linspace(1, 9, 200)[:, None])
+    assert stretched["wfc_unit"] < 1e-6 < 0.01 < stretched["wfc"]
 
 
 def test_wfc_is_equation_2():

@@ -16,10 +16,11 @@ from ood_models.networks.network import Network
 from ood_models.networks.resolve import random_network, untrained_network
 from ood_models.settings.recipes import make_recipe
 from ood_models.training import batches
-from ood_models.training.batches import Order
+from ood_models.training.batches import Batch, Order
 from ood_models.training.job import Job
 from ood_models.training.learner import Learner, rate
 from ood_models.training.loop import train
+from ood_models.training.validation import rungs
 from samples import class_folders, read_class_folders
 
 
@@ -117,6 +118,47 @@ def test_any_change_gives_a_new_result(job, images):
     jobs = [job("finetune"), job("finetune:lr=0.1"), job("finetune", seed=1)]
     jobs += [job("finetune", "vit-1-32"), job("finetune", images=images.first_per_class(27))]
     assert len({each.result for each in jobs}) == len(jobs)
+
+
+def test_a_replica_has_a_seed_that_no_nearby_run_has(job):
+    jobs = [job(f"cross-entropy:replica={n}", seed=seed) for n in (0, 1) for seed in (0, 1)]
+    assert len({each.seed for each in jobs}) == 4
+    assert jobs[2].train == jobs[0].train
+    assert not torch.equal(weights(jobs[2]), weights(jobs[0]))
+
+
+def dml_learner(job, precision):
+    made = replace(job("cross-entropy", "wrn-10-1"), runtime=Runtime("cpu", precision))
+    made = replace(made, recipe=make_recipe("cross-entropy:augment=none", schedule="dml-cifar"))
+    pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    return Learner(made, made.objective(("a", "b"))), Batch(pixels, torch.arange(2), torch.ones(2))
+
+
+def test_dmls_sgd_has_plain_momentum_and_its_head_no_bias(job):
+    learner, batch = dml_learner(job, "float32")
+    head, gradients, velocity = learner.objective.head, [], 0
+    head.weight.register_hook(lambda gradient: gradients.append(gradient.clone()))
+    expected = head.weight.detach().clone()
+    for step, lr in enumerate([0.1, 0.05]):
+        learner.update(batch, 2, step, 2)
+        velocity = 0.9 * velocity + gradients[step] + 5e-4 * expected
+        expected -= lr * velocity
+    torch.testing.assert_close(head.weight.detach(), expected)
+    assert not head.bias.any()
+
+
+def test_a_first_step_that_overflows_leaves_no_momentum(job):
+    learner, batch = dml_learner(job, "float16")
+    learner.scaler = torch.amp.GradScaler("cpu", init_scale=1e30)
+    learner.update(batch, 2, 0, 2)
+    states = learner.optimizers[0].state.values()
+    assert {bool(each["momentum_buffer"].any()) for each in states} == {False}
+
+
+def test_a_search_judges_no_trial_before_center_loss_acts():
+    assert rungs(make_recipe("mcf", schedule="dml-cifar")) == [50, 100, 200]
+    assert rungs(make_recipe("mnc", schedule="dml-cifar")) == [100, 200]
+    assert rungs(make_recipe("mnc", schedule="dml-imagenet")) == [90]
 
 
 def test_a_diverging_loss_stops_the_run(job):
