@@ -59,9 +59,9 @@ class MaxNorm(Detector):
 class DML(Detector):
     """Decoupled MaxLogit: λ·MaxCosine + MaxNorm, with λ tuned against Gaussian noise.
 
-    −(λ·max_k cos(h, w_k) + ‖h‖) (Zhang and Xiang 2023), for the λ with the best AUROC of ID images
-    against noise images. The paper gives no grid. Ours is logarithmic, and a tie goes to the middle
-    of the tied values.
+    −(λ·max_k cos(h, w_k) + ‖h‖) (Zhang and Xiang 2023), for the λ chosen by the AUROC of ID images
+    against noise images. The paper gives no grid. Ours is logarithmic; of the values within one
+    standard error of the best, we take the nearest to MaxLogit's own balance of the two terms.
     """
 
     needs = ("head", "noise")
@@ -71,8 +71,11 @@ class DML(Detector):
         parts = [(max_cosine(each), max_norm(each)) for each in sets]
         grid = LAMBDAS * parts[0][1].mean()
         found = np.array([auroc(*(-(w * cosine + norm) for cosine, norm in parts)) for w in grid])
-        best = np.flatnonzero(found == found.max())
-        return {"lambda": grid[[best[len(best) // 2]]]}
+        error = np.sqrt(found.max() * (1 - found.max()) / min(map(len, sets)))
+        good = found >= found.max() - error
+        # Near the means, cos·‖h‖ ranks images as (mean norm / mean cosine)·cos + ‖h‖ does.
+        from_max_logit = np.abs(np.log(LAMBDAS * parts[0][0].mean().clip(1e-6)))
+        return {"lambda": grid[good][[from_max_logit[good].argmin()]]}
 
     def _score(self, features: Features) -> np.ndarray:
         return -(self.state["lambda"] * max_cosine(features) + max_norm(features))

@@ -292,12 +292,21 @@ def test_a_detector_stored_without_the_raw_option_still_reads_the_heads_outputs(
     assert [detector.load(each).score(test)[0] for each in (new, old)] == pytest.approx([-4, -32])
 
 
-def test_dml_takes_the_middle_of_the_weights_that_reject_noise():
+def dml_weight(normal, noise):
     head = Head(np.array([[1.0, 0]]), np.zeros(1))
-    normal = replace(features([[2, 0]] * 2), head=head)
-    # Cosine 0 and norm 5 is beaten once λ + 2 > 5: by 12 of the grid's 2·10^(k/4), from k = 1.
-    train = replace(normal, noise=replace(features([[0, 5]]), head=head))
-    assert make_detector("dml").fit(train).score(normal)[0] == pytest.approx(-(2 * 10**1.75 + 2))
+    train, noise = (replace(features(rows), head=head) for rows in (normal, noise))
+    return make_detector("dml").fit(replace(train, noise=noise)).state["lambda"][0]
+
+
+def test_dml_takes_the_weight_nearest_to_max_logits_that_rejects_noise():
+    # Cosine 0 and norm 5 is beaten once λ + 2 > 5: on the grid 2·10^(k/4), from k = 1.
+    assert dml_weight([[2, 0]] * 2, [[0, 5]]) == pytest.approx(2 * 10**0.25)
+    assert dml_weight([[2, 0]] * 2, [[0, 1]]) == pytest.approx(2)
+
+
+def test_a_gain_within_the_error_does_not_take_dmls_weight_to_the_end_of_its_grid():
+    noise = [[0, 5]] * 89 + [[3, 0]] * 10 + [[0, 1500]]  # Only the last weight rejects the last.
+    assert dml_weight([[2, 0]] * 100, noise) == pytest.approx(2 * 10**0.25)
 
 
 @pytest.mark.parametrize(("spec", "message"), [("msp", "a classifier"), ("mnc", "two networks")])
