@@ -59,13 +59,25 @@ class Decoded(Dataset):
         return self.transform(Image.open(io.BytesIO(self.encoded[index])).convert("RGB"))
 
 
+def loader(data: Dataset, batch: int, training: bool = False) -> DataLoader:
+    """With forked workers for a GPU. On a CPU they would only take cores from the model."""
+    workers, start = (8, "fork") if choose_runtime().device == "cuda" else (0, None)
+    return DataLoader(
+        data,
+        batch,
+        shuffle=training,
+        drop_last=training,
+        num_workers=workers,
+        multiprocessing_context=start,
+    )
+
+
 def timm_loop(images: ImageSet, network: Network, batch: int, autocast: bool) -> np.ndarray:
     device = choose_runtime().device
     model = network.build().to(device)  # timm's own model, from its own loader
-    # On a CPU, loader processes only take cores from the model.
-    loader = DataLoader(Decoded(images, network), batch, num_workers=0 if device == "cpu" else 8)
+    batches = loader(Decoded(images, network), batch)
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=autocast):
-        return torch.cat([model(x.to(device)).float().cpu() for x in loader]).numpy()
+        return torch.cat([model(x.to(device)).float().cpu() for x in batches]).numpy()
 
 
 def best_batch(network: Network, autocast: bool) -> int:

@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from benchmarks.extraction import Decoded, sample
+from benchmarks.extraction import Decoded, loader, sample
 from benchmarks.harness import race, show
 from ood_models.data.imageset import ImageSet
 from ood_models.inference.runtime import choose_runtime
@@ -44,10 +43,7 @@ def plain(images: ImageSet, network: Network, recipe: Recipe) -> None:
         transforms.RandomHorizontalFlip(),
     ]
     pairs = torch.utils.data.StackDataset(data, images.labels)
-    workers = 0 if device == "cpu" else 8
-    for inputs, labels in DataLoader(
-        pairs, recipe.batch_size, shuffle=True, drop_last=True, num_workers=workers
-    ):
+    for inputs, labels in loader(pairs, recipe.batch_size, training=True):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
         optimizer.step()
