@@ -18,8 +18,6 @@ from ood_models.training.job import HISTORY, Job
 from ood_models.training.objectives.base import Objective, Outputs
 
 STATE = "state.safetensors"
-# These run the backbone once a step, on one shape of input, as a CUDA graph needs.
-RECORDED_LOSSES = ("cross-entropy", "focal", "center", "logit-norm")
 
 
 def rate(step: int, steps: int, warmup: float) -> float:
@@ -74,23 +72,6 @@ class Learner:
         self.optimizers = [main, *own]
         self.scaler = torch.amp.GradScaler(device, enabled=job.runtime.precision == "float16")
         self.shared = DistributedDataParallel(objective) if job.workers > 1 else None
-
-    def record_backbone(self, images: int) -> None:
-        """On one GPU, replay a WRN's passes over so many images as CUDA graphs.
-
-        Its kernels are so small that launching them one by one takes longer than running them.
-        """
-        job, backbone = self.job, self.objective.backbone
-        alone = job.runtime.device == "cuda" and job.workers == job.recipe.accumulate == 1
-        if not (alone and job.network.architecture == "wrn" and job.recipe.loss in RECORDED_LOSSES):
-            return
-        sample = torch.randn(images, *job.network.preprocessing.shape, 3, device="cuda")
-        statistics = [each.clone() for each in backbone.buffers()]
-        enabled = job.runtime.precision != "float32"
-        with torch.autocast("cuda", job.runtime.dtype, enabled, cache_enabled=False):
-            torch.cuda.make_graphed_callables(backbone.train(), (sample.permute(0, 3, 1, 2),))
-        for buffer, before in zip(backbone.buffers(), statistics, strict=True):
-            buffer.copy_(before)
 
     def sums(self, model: nn.Module, batch: Batch, kind: Augmentation, done: float) -> Outputs:
         """Each output summed over the readable images, and their count as `images`."""

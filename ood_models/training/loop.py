@@ -40,7 +40,6 @@ def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = 
         for each in (images, ImageSet.load(job.held_out))
     )
     order = Order(len(images), recipe.batch_size, job.seed)
-    learner.record_backbone(order.batch)
     steps = recipe.epochs * order.steps_per_epoch
     history: dict[str, Any] = {"points": [], "unreadable": {}}
     checkpoint = checkpoint or job.last_checkpoint()

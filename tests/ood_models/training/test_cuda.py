@@ -76,14 +76,6 @@ def test_masked_tokens_are_learned_from_streamed_images(job, monkeypatch):
     assert last["held_out_accuracy"] > last["held_out_commonest_token"] + 0.2
 
 
-def test_cuda_graphs_change_no_weight(job, tmp_path, monkeypatch):
-    spec = f"mnc:epochs=3,{SGD}"
-    replayed = weights(job(spec, "wrn-10-1"))
-    monkeypatch.setattr(Learner, "record_backbone", lambda self, images: None)
-    launched = weights(job(spec, "wrn-10-1", store=str(tmp_path / "other")))
-    torch.testing.assert_close(replayed, launched)
-
-
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
 @pytest.mark.parametrize(
     ("spec", "arch"),
