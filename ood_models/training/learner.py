@@ -63,7 +63,10 @@ class Learner:
         groups = parameter_groups(objective, job.recipe, apart)
         main: torch.optim.Optimizer
         if job.recipe.optimizer == "sgd":
-            main = torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=True)
+            main = torch.optim.SGD(groups, momentum=0.9, nesterov=job.recipe.nesterov, fused=True)
+            # Fused SGD leaves them uninitialised if float16 overflows in the first step.
+            for each in (each for group in groups for each in group["params"]):
+                main.state[each]["momentum_buffer"] = torch.zeros_like(each)
         else:
             main = torch.optim.AdamW(groups, fused=True)
         self.optimizers = [main, *own]
