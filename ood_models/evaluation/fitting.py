@@ -18,7 +18,7 @@ from ood_models.settings import Settings
 from ood_models.settings.specs import code_version
 from ood_models.storage.artifact import Artifact, json_bytes, make_key, parquet_bytes
 
-VERSION = 9  # Raise it when a change to splits, detectors or metrics changes their results.
+VERSION = 10  # Raise it when a change to splits, detectors or metrics changes their results.
 DEFECTS = "(defects)"
 
 

@@ -27,13 +27,15 @@ def coreset(grids: Spool, size: int, seed: int) -> tuple[torch.Tensor, torch.Ten
     for number, count in enumerate(map(len, torch.arange(size)[: len(distances)].chunk(ROUNDS))):
         if number:
             new = rows[-1][:, :SEARCH_DIMENSIONS].contiguous()
-            near = [_nearest_distances(grid.flatten(0, 1), new) for grid in grids]
-            distances = distances.minimum(torch.cat(near).cpu().clamp_min(1e-6))
+            # In place: small results that are kept between large temporaries fragment the heap.
+            for grid, own in zip(grids, distances.split(counts.tolist()), strict=True):
+                own.clamp_(max=_nearest_distances(grid.flatten(0, 1), new).cpu().clamp_min(1e-6))
         drawn = torch.multinomial(distances / distances.max(), count, generator=random).sort()[0]
         distances[drawn] = 0
         owners.append(owner := torch.searchsorted(starts, drawn, right=True) - 1)
-        parts = [grids[n].flatten(0, 1)[drawn[owner == n] - starts[n]] for n in owner.unique()]
-        rows.append(torch.cat(parts))
+        rows.append(grids[0].new_empty(count, grids[0].shape[-1]))
+        for n in owner.unique():
+            rows[-1][owner == n] = grids[n].flatten(0, 1)[drawn[owner == n] - starts[n]]
     return torch.cat(rows), torch.cat(owners)
 
 

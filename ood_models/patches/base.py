@@ -78,7 +78,7 @@ class PatchDetector(ABC):
         scatters = (rows.T @ rows / len(rows) for rows in (r.flatten(0, 1) for r in residuals))
         for fold, covariance in _means_without(scatters, folds).items():
             fitted[fold].state["whitening"] = _whitening(covariance)
-        lengths = [fitted[f]._lengths(r) for r, f in zip(residuals, folds, strict=True)]
+        lengths = Spool(fitted[f]._lengths(r) for r, f in zip(residuals, folds, strict=True))
         for fold, mean in _means_without((_resized(x, usual) for x in lengths), folds).items():
             smooth = ndimage.gaussian_filter(mean.numpy(force=True), BASELINE_BLUR)
             fitted[fold].state["baseline"] = torch.from_numpy(smooth).to(mean)
