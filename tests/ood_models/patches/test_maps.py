@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from ood_models import OODDetector
@@ -129,3 +130,12 @@ def test_the_maps_folder_the_table_and_the_gallery(detector, tmp_path, store):
     assert unreadable["box_left"] == ""
     with pytest.raises(UserError, match="among the images"):
         score_files(ScoreSettings.of(**given, maps=new / "maps"), store)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("patches", ["bank", "gaussians"])
+def test_a_gpu_makes_the_cpus_maps(make, patches, tmp_path):
+    make(patches=patches, device="cuda").fit(plates(range(20))).save(tmp_path / "d")
+    loaded = (OODDetector.load(tmp_path / "d", device=each) for each in ("cuda", "cpu"))
+    found, expected = (each.maps(plates([99], SPOT))[0] for each in loaded)
+    np.testing.assert_allclose(found, expected, atol=0.02 * expected.max())

@@ -17,7 +17,7 @@ from ood_models.settings.recipes import make_recipe
 from ood_models.storage.artifact import Artifact
 from ood_models.training.job import Job
 from ood_models.training.learner import Learner
-from samples import picture
+from samples import picture, plate
 
 FIRST = Path(__file__).parents[2] / "formats" / "1"
 
@@ -56,3 +56,10 @@ def test_a_detector_with_a_pixel_range_and_a_rare_class_gives_the_scores_that_it
     rows = OODDetector.load(FIRST.with_name("2") / "detector").rows([noise + 1000, noise + 1600])
     assert [row["score"] for row in rows] == pytest.approx([7.971, 677.1], rel=0.02)
     assert (rows[1]["is_ood"], rows[1]["p_value"]) == (True, 1 / 7)
+
+
+def test_a_detector_with_patches_gives_the_scores_and_boxes_that_it_gave():
+    detector = OODDetector.load(FIRST.with_name("3") / "detector")
+    good, bad = detector.rows([plate(99, (40, 56)), plate(99, (40, 56), (8, 8, 20, 20))])
+    assert (good["score"], bad["score"]) == pytest.approx((-1.675, 62.04), rel=0.02)
+    assert (good["is_ood"], bad["box_left"], bad["box_bottom"]) == (False, 6, 21)
