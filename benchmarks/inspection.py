@@ -6,11 +6,13 @@ PatchCore's fit grows with the square of that, so it runs only up to `--peer-tra
 """
 
 import json
+import sys
 import tempfile
 import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any
 
 import numpy as np
@@ -85,7 +87,10 @@ def run(options: Namespace) -> None:
             (own,) = race({"": partial(ours, train, test, good, options.preset)}, 1).values()
             rows = {f"MOOD, {options.preset}": own.result | {"peak": own.peak_bytes}}
             if options.peer and len(train) <= options.peer_train:
-                rows["PatchCore"] = peer(options.peer, train, test)
+                try:
+                    rows["PatchCore"] = peer(options.peer, train, test)
+                except CalledProcessError as error:  # Its coreset sometimes runs out of memory.
+                    print(f"PatchCore failed: {error} {error.stderr[-500:]}", file=sys.stderr)
             for name, found in rows.items():
                 line = [folder.name, str(len(train)), name, *cells(found, test, good)]
                 print("| " + " | ".join(line) + " |", flush=True)

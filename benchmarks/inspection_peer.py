@@ -15,7 +15,7 @@ import torch
 from anomalib.data.utils import read_image
 from anomalib.models import Patchcore
 
-BATCH = 1  # On a CPU this is its quickest. Its default, 32, ran out of 23 GB of memory.
+BATCH = 1  # On a CPU, larger batches score no faster.
 
 
 def batches(peer: Patchcore, files: list[str]) -> Iterator[torch.Tensor]:

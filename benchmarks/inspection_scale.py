@@ -33,4 +33,8 @@ def run(options: Namespace) -> None:
                 crop = pixels[top : top + height, left : left + width]
                 flipped = np.flip(crop, np.flatnonzero(random.integers(2, size=2)))
                 Image.fromarray(flipped).save(Path(folder, f"{number}.jpg"), quality=90)
-            show(f"A fit on {count:,} images", race({"MOOD": partial(fit, folder, options.preset)}, 1), count)
+            show(
+                f"A fit on {count:,} images",
+                race({"MOOD": partial(fit, folder, options.preset)}, 1),
+                count,
+            )

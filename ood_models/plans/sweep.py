@@ -65,7 +65,9 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
     divided = categories_of(data.train.classes, data.test)
     if divided:  # A category's training folder may hold defects too.
         good = without_anomalous(divide_by_verdict(train))
-        train = train.take(np.isin(train.ids.astype(str), good.ids.astype(str))).with_notes(*good.notes)
+        train = train.take(np.isin(train.ids.astype(str), good.ids.astype(str))).with_notes(
+            *good.notes
+        )
     test = (divided or data.test).first_per_class(settings.test_per_class)
     fewest_to_fit = max(make_detector(spec).fewest_images for spec in detectors)
     _check_sizes(train, test, classes, settings.tpr, fewest_to_fit)
