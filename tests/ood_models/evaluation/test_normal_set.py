@@ -142,6 +142,7 @@ def test_calibration_images_that_copy_training_ones_are_left_out(backbone):
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_resaved_photographs_leave_fresh_ones_normal():
     photos = list(open_images(Source.at(str(SHARED / "clothing")), TRAIN).encoded())
     train, fresh = photos[::10], photos[5::10]

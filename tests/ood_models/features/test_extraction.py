@@ -131,6 +131,7 @@ def test_a_file_edited_mid_run_cannot_poison_the_cache(folder, network, store):
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_fewer_images_than_dimensions_on_real_features(store):
     data = open_dataset(locate(str(SHARED / "cifar100"), SHARED), "standard")
     network, runtime = resolve_network(DEFAULT_BACKBONE), choose_runtime()
