@@ -20,12 +20,12 @@ from ood_models.patches.view import View
 from ood_models.progress import Progress, silent
 from ood_models.storage.artifact import Artifact, json_bytes
 
-VERSION = 1  # Raise it when a change to views, patch features or their detectors changes results.
+VERSION = 2  # Raise it when a change to views, patch features or their detectors changes results.
 MAPS, TRAINING = "maps.parquet", "training.json"
 ALL_MAPPED_BELOW = 1000  # training images
 QUIET_SHARE = 0.95  # of normal images, whose heatmaps stay below 1
 # The patches' weight falls from the first to the second as `diversity` rises.
-DIVERSITIES, WEIGHTS = (0.17, 0.27), (2.5, 1 / 2)
+DIVERSITIES, WEIGHTS = (0.14, 0.21), (2.5, 1 / 2)
 
 
 @dataclass(frozen=True)

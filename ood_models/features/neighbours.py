@@ -88,10 +88,12 @@ def beyond_fence(values: np.ndarray, most: int) -> np.ndarray:
 def diversity(features: Features) -> float:
     """The usual cosine distance from an image to the nearest tenth of its class.
 
-    It is near 0 for views of one product or of a few, and above 0.25 for everyday photographs.
+    It is near 0 for views of one product or of a few, and above 0.2 for everyday photographs.
     """
     classes = list(_classes(features, FEWEST_TO_TRIM)) or [np.arange(len(features))]
-    reaches = [_distance_to_nearest(features.take(rows), len(rows) // 10) for rows in classes]
+    # The very nearest would make a small class seem tighter than it is.
+    ranks = (min(max(3, len(rows) // 10), len(rows) - 1) for rows in classes)
+    reaches = list(map(_distance_to_nearest, map(features.take, classes), ranks))
     return float(np.median(np.concatenate(reaches)) ** 2 / 2)
 
 
