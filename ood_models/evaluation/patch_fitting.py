@@ -75,7 +75,9 @@ class PatchFitting(Fitting):
         inspector = Inspector(plan.spec, learning.fitted[EVERY_FOLD], plan.view, unit, Join())
         calibrating = [maps[row] for row in rows]
         if self.sets.held_out:
-            calibrating = _heatmaps(inspector, learning.encoder, self.sets.held_out, progress)
+            calibrating = self._store_heatmaps(
+                inspector, learning.encoder, self.sets.held_out, progress
+            )
         patches = np.array([each.score for each in calibrating])
         usual = np.exp(np.interp(diversity(normal.features), DIVERSITIES, np.log(WEIGHTS)))
         join = Join.of(whole, patches, plan.weight or float(usual))
@@ -133,19 +135,20 @@ class PatchFitting(Fitting):
     def heatmaps(self, images: FeatureSet, progress: Progress = silent) -> list[Heatmap]:
         """One for each readable image of a set. They are made once, and stored."""
         artifact = self.artifact("maps", images.key)
-        if not artifact.exists():
-            inspector = self.inspector()
-            encoder = inspector.encoder(self.features.networks[0], self.plan.runtime)
-            artifact.write({MAPS: heatmaps_bytes(_heatmaps(inspector, encoder, images, progress))})
-        return read_heatmaps(artifact.read_table(MAPS))
+        if artifact.exists():
+            return read_heatmaps(artifact.read_table(MAPS))
+        inspector = self.inspector()
+        encoder = inspector.encoder(self.features.networks[0], self.plan.runtime)
+        return self._store_heatmaps(inspector, encoder, images, progress)
+
+    def _store_heatmaps(
+        self, inspector: Inspector, encoder: GridEncoder, of: FeatureSet, progress: Progress
+    ) -> list[Heatmap]:
+        images = of.load().images
+        with progress("Scoring patches", len(images)) as advance:
+            maps = list(readable(images, inspector.heatmaps(encoder, images.verified()), advance))
+        self.artifact("maps", of.key).write({MAPS: heatmaps_bytes(maps)})
+        return maps
 
     def scores_of(self, images: FeatureSet) -> np.ndarray:
         return self.inspector().scores(super().scores_of(images), self.heatmaps(images))
-
-
-def _heatmaps(
-    inspector: Inspector, encoder: GridEncoder, of: FeatureSet, progress: Progress
-) -> list[Heatmap]:
-    images = of.load().images
-    with progress("Scoring patches", len(images)) as advance:
-        return list(readable(images, inspector.heatmaps(encoder, images.verified()), advance))

@@ -137,11 +137,14 @@ class Network:
             values["weights"] = Artifact(store, was.key) if was.key else was
         return cls(**values | {"preprocessing": Preprocessing(**steps)})  # type: ignore[arg-type]
 
+    def skeleton(self) -> torch.nn.Module:
+        """The model's layers and their shapes, with no memory for weights."""
+        with torch.device("meta"):
+            return create(self.architecture, self.model_args | {"num_classes": 0})
+
     def read_file(self, averaged: bool) -> Weights:
         """This timm model's part of the file that `weights` names."""
-        with torch.device("meta"):
-            wanted = create(self.architecture, self.model_args | {"num_classes": 0}).state_dict()
-        return read_weights(Path(str(self.weights)), wanted, averaged)
+        return read_weights(Path(str(self.weights)), self.skeleton().state_dict(), averaged)
 
     def _build_released(self, file: str, args: dict[str, Any]) -> torch.nn.Module:
         """Through timm's loader, which also resizes position embeddings."""

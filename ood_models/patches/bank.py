@@ -21,7 +21,7 @@ def coreset(grids: Spool, size: int, seed: int) -> tuple[torch.Tensor, torch.Ten
     k-means‖ does (Bahmani et al. 2012). Time is linear in the patches, and a plain background
     takes few places.
     """
-    counts = torch.tensor([each.shape[:2].numel() for each in grids])
+    counts = torch.tensor([shape[:2].numel() for shape in grids.shapes])
     starts, random = counts.cumsum(0) - counts, torch.Generator().manual_seed(seed)
     distances, rows, owners = torch.full((int(counts.sum()),), FAR), list[torch.Tensor](), []
     for number, count in enumerate(map(len, torch.arange(size)[: len(distances)].chunk(ROUNDS))):
@@ -33,7 +33,7 @@ def coreset(grids: Spool, size: int, seed: int) -> tuple[torch.Tensor, torch.Ten
         drawn = torch.multinomial(distances / distances.max(), count, generator=random).sort()[0]
         distances[drawn] = 0
         owners.append(owner := torch.searchsorted(starts, drawn, right=True) - 1)
-        rows.append(grids[0].new_empty(count, grids[0].shape[-1]))
+        rows.append(torch.empty(count, grids.shapes[0][-1], device=grids.device))
         for n in owner.unique():
             rows[-1][owner == n] = grids[n].flatten(0, 1)[drawn[owner == n] - starts[n]]
     return torch.cat(rows), torch.cat(owners)

@@ -23,6 +23,10 @@ class Spool(Sequence[torch.Tensor]):
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def shapes(self) -> list[torch.Size]:
+        return [shape for _, shape in self._places]
+
     def __getitem__(self, index: Any) -> Any:
         start, shape = self._places[index]
         self._file.seek(start)

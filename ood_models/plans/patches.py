@@ -1,14 +1,12 @@
 """Whether and how to look for local defects, chosen from the normal images alone."""
 
 import numpy as np
-import torch
 
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError
 from ood_models.evaluation.patch_fitting import PatchPlan
 from ood_models.inference.patch_features import gives_patches
 from ood_models.inference.runtime import Hardware, choose_runtime
-from ood_models.networks.architectures import create
 from ood_models.networks.network import Network
 from ood_models.patches.inspector import make_patch_detector
 from ood_models.patches.view import MOST_PIXELS, Sample, View
@@ -33,9 +31,7 @@ def plan_patches(
         return None
     if not asked and np.median(sample.shapes.prod(axis=1)) < SMALLEST_SIDE**2:
         return None
-    with torch.device("meta"):
-        model = create(network.architecture, network.model_args | {"num_classes": 0})
-    if steps.width or not gives_patches(model):
+    if steps.width or not gives_patches(network.skeleton()):
         if asked:
             raise UserError(f"{network.name} gives no square grid of patches. Pass --patches none.")
         return None

@@ -18,7 +18,7 @@ from ood_models.batching import batched_indices
 from ood_models.data.datasets import read_path
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError, list_names
-from ood_models.patches.heatmap import BOX
+from ood_models.patches.heatmap import BOX, Heatmap, heatmaps_bytes, read_heatmaps
 from ood_models.progress import Progress, silent
 from ood_models.reports.tables import FORMULA_STARTS, escape_formula
 from ood_models.serving.maps import MapFolder
@@ -29,6 +29,7 @@ from ood_models.storage.destination import explain_write_errors, staging
 
 CHUNK, GALLERY_SIZE, MAX_UNREADABLE_NOTES = 256, 24, 20
 COLUMNS = ["path", "score", "p_value", "is_ood", "error"]  # then any class, and any box
+HEATMAPS = "heatmaps.parquet"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Chunk:
     def scored(self) -> list[Row]:
         """Read the saved scores. They are JSON, as making an Arrow table would import pandas."""
         return self.artifact.read_json("scored.json")
+
+    def heatmap(self, at: int) -> list[Heatmap]:
+        """The heatmap of the readable row at this position, if heatmaps were saved."""
+        if HEATMAPS not in self.artifact.names():
+            return []
+        before = sum(row["error"] is None for row in self.scored()[:at])
+        return read_heatmaps(self.artifact.read_table(HEATMAPS).slice(before, 1))
 
 
 def score_files(settings: ScoreSettings, store: str, progress: Progress = silent) -> dict[str, Any]:
@@ -69,7 +77,8 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
 
     schema = pa.schema({"path": "string"} | detector.columns)
     with staging(out) as work:
-        key = detector.key, maps
+        keeps_heatmaps = bool(settings.gallery and detector.inspector)
+        key = detector.key, maps, keeps_heatmaps
         chunks = [
             Chunk(images, rows, Artifact.at(work) / make_key(key, _file_state(images.take(rows))))
             for images in sets
@@ -77,7 +86,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
         ]
         todo = [chunk for chunk in chunks if not chunk.artifact.exists()]
         with explain_write_errors(out, *[maps.folder] if maps else []):
-            _score_all(detector, todo, schema, maps, progress)
+            _score_all(detector, todo, schema, maps, keeps_heatmaps, progress)
             _write_out(map(Chunk.scored, chunks), schema, work / "whole", out)
 
         summary = _summary(chunks, [note for images in sets for note in images.notes])
@@ -123,6 +132,7 @@ def _score_all(
     todo: list[Chunk],
     schema: pa.Schema,
     maps: MapFolder | None,
+    keeps_heatmaps: bool,
     progress: Progress,
 ) -> None:
     """Score the chunks in one pass, saving each one's rows as soon as it is complete."""
@@ -137,13 +147,16 @@ def _score_all(
     pixel_range = detector.networks[0].preprocessing.pixel_range
     with progress("Scoring", total) as advance, closing(detector.results(encoded)) as results:
         for chunk in todo:
-            rows = []
+            rows, kept = [], []
             for number, (row, heatmap), data in zip(chunk.rows, results, again, strict=False):
                 rows.append(dict.fromkeys(schema.names) | row | {"path": chunk.images.ids[number]})
                 if maps and heatmap and data:
                     maps.write(chunk.images, number, data, heatmap, pixel_range)
+                if keeps_heatmaps and heatmap:
+                    kept.append(heatmap)
                 advance(1)
-            chunk.artifact.write({"scored.json": json_bytes(rows)})
+            more = {HEATMAPS: heatmaps_bytes(kept)} if kept else {}
+            chunk.artifact.write({"scored.json": json_bytes(rows)} | more)
 
 
 def _write_out(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, out: Path) -> None:
@@ -163,18 +176,18 @@ def _write_out(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, 
     unfinished.replace(out)
 
 
-def _scored_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[dict[str, Any], ImageSet, int]]:
-    """Yield each scored row with its image set and its index in that set."""
+def _scored_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[Row, Chunk, int]]:
+    """Yield each scored row with its chunk and its position there."""
     for chunk in chunks:
-        for row, number in zip(chunk.scored(), chunk.rows.tolist(), strict=True):
-            yield row, chunk.images, number
+        for at, row in enumerate(chunk.scored()):
+            yield row, chunk, at
 
 
-def _most_unusual(chunks: list[Chunk]) -> list[tuple[dict[str, Any], ImageSet]]:
-    """The highest-scoring readable images, each as its row and a set of that one image."""
+def _most_unusual(chunks: list[Chunk]) -> list[tuple[Row, ImageSet, list[Heatmap]]]:
+    """The highest-scoring readable images: each one's row, a set of it alone, and any heatmap."""
     scored = (each for each in _scored_rows(chunks) if each[0]["error"] is None)
     top = heapq.nlargest(GALLERY_SIZE, scored, key=lambda each: each[0]["score"])
-    return [(row, images.take(np.array([number]))) for row, images, number in top]
+    return [(row, chunk.images.take(chunk.rows[[at]]), chunk.heatmap(at)) for row, chunk, at in top]
 
 
 def _summary(chunks: list[Chunk], input_notes: list[str]) -> dict[str, Any]:

@@ -57,11 +57,11 @@ class Gallery:
     def write(
         self,
         headline: str,
-        unusual: list[tuple[dict[str, Any], ImageSet]],
+        unusual: list[tuple[dict[str, Any], ImageSet, list[Heatmap]]],
         store: str,
         progress: Progress,
     ) -> str:
-        """Write the page for the `unusual` (scored row, image) pairs, and return its path."""
+        """Write the page for the `unusual` (row, image, any heatmap), and return its path."""
         networks = self.detector.networks[:1]
         runtime = choose_runtime(self.detector.device, self.detector.precision)
         # A saved detector only claims to be the network that it names, so it may read that
@@ -69,14 +69,11 @@ class Gallery:
         own = f"{store}/features/{make_key(self.detector.key, networks[0].weights)}"
         if feature_cache(store, networks[0], runtime).missing(self.normal.digests.tolist()):
             extract([self.normal], networks[0], runtime, store := own, progress)
-        extract([image for _, image in unusual], networks[0], runtime, own, progress)
+        extract([image for _, image, _ in unusual], networks[0], runtime, own, progress)
         normal = read_features(self.normal, networks, runtime, store)
         pixel_range = networks[0].preprocessing.pixel_range
         bank, strips = unit_rows(normal.features), []
-        encoded = (data for _, image in unusual for data in image.encoded())
-        found = list(self.detector.heatmaps(encoded)) if self.detector.inspector else []
-        for number, (row, image) in enumerate(unusual):
-            heatmaps = [each for each in found[number : number + 1] if isinstance(each, Heatmap)]
+        for row, image, heatmaps in unusual:
             query = read_features(image, networks, runtime, own).features.embeddings
             near = nearest(query, bank, min(NEIGHBOURS, len(bank)))[1][0]
             verdict = "OOD" if row["is_ood"] else "normal"

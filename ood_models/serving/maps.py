@@ -14,6 +14,7 @@ from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.imageset import WHOLE_FILE, ImageSet
 from ood_models.errors import UserError
 from ood_models.patches.heatmap import Heatmap
+from ood_models.storage.destination import folder_path
 
 LARGEST_JPEG = 65_000  # pixels a side
 
@@ -28,9 +29,7 @@ class MapFolder:
     @classmethod
     def of(cls, name: str, paths: Sequence[str], sets: Sequence[ImageSet]) -> Self:
         """Check the folder `name` against the `paths` being scored, which hold these `sets`."""
-        folder = Path(name).expanduser().resolve()
-        if any(each.is_file() for each in (folder, *folder.parents)):
-            raise UserError(f"{folder} is a file, or inside one. Name a folder for --maps.")
+        folder = folder_path(name)
         if any(folder.is_relative_to(Path(each).expanduser().resolve()) for each in paths):
             raise UserError(
                 f"{folder} is among the images, so a later run would score its overlays. Name a "

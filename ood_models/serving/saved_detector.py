@@ -29,7 +29,7 @@ from ood_models.patches.heatmap import BOX, Heatmap
 from ood_models.patches.inspector import Inspector
 from ood_models.settings.specs import UserCode, require_trust
 from ood_models.storage.artifact import MANIFEST, Artifact, checksum, json_bytes, make_key
-from ood_models.storage.destination import new_folder
+from ood_models.storage.destination import folder_path, new_folder
 
 ABOUT, NORMAL = "detector.json", "normal.json"
 PARTS = (
@@ -230,9 +230,7 @@ def check_destination(folder: str | Path, overwrite: bool) -> Path:
     """The folder's full path, if saving a detector there would destroy nothing unasked."""
     if "://" in str(folder):
         raise UserError("A detector is saved to a local folder. Copy it elsewhere from there.")
-    folder = Path(folder).expanduser().resolve()
-    if any(each.is_file() for each in (folder, *folder.parents)):
-        raise UserError(f"{folder} is a file, or inside one. Name a new folder.")
+    folder = folder_path(folder)
     held = [path.name for path in folder.glob("*") if path.name != ".DS_Store"]
     if others := [name for name in held if name not in PARTS or ABOUT not in held]:
         raise UserError(f"{folder} holds other files ({list_names(others, 3)}). Name a new folder.")

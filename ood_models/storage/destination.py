@@ -14,6 +14,14 @@ from ood_models.errors import UserError
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
+def folder_path(name: str | Path) -> Path:
+    """The full path of a folder to write, which need not exist yet."""
+    folder = Path(name).expanduser().resolve()
+    if any(each.is_file() for each in (folder, *folder.parents)):
+        raise UserError(f"{folder} is a file, or inside one. Name a folder.")
+    return folder
+
+
 @contextmanager
 def staging(target: Path, wait: bool = False) -> Iterator[Path]:
     """Lock `target` and yield a working folder beside it, `.NAME.partial`.

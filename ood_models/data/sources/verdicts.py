@@ -30,7 +30,7 @@ def without_anomalous(images: ImageSet) -> ImageSet:
             "left out, since they are not normal. Rename the class if they are."
         )
         images = images.only(kept).relabelled(kept).with_notes(note)
-    good = [name for name in kept if counts[name] and _leaf_key(name) in NORMAL]
+    good = [name for name in kept if counts[name] and is_good(name)]
     if good and (rest := [name for name in kept if counts[name] and name not in good]):
         note = (
             f"Images labelled {list_names(rest)} count as normal, like those labelled "
@@ -53,16 +53,16 @@ def split_ood_and_normal(
     """
     known = {_casefolded(name) for name in normal_classes}
     present = [name for name, count in images.counts().items() if count]
-    flat, takes_good = len(known) == 1, any(_leaf_key(name) in NORMAL for name in known)
+    flat, takes_good = len(known) == 1, any(map(is_good, known))
 
     def is_normal(name: str) -> bool:
-        if len(present) == 1 and (flat or _leaf_key(name) in NORMAL):
+        if len(present) == 1 and (flat or is_good(name)):
             return False
         if _casefolded(name) in known:
             says_nothing = is_generic(name) or (flat and split_mark(name) is not None)
             return same_dataset or not says_nothing
         parent = _casefolded(name.rpartition("/")[0])
-        return _leaf_key(name) in NORMAL and (flat or takes_good or parent in known)
+        return is_good(name) and (flat or takes_good or parent in known)
 
     normal = np.isin(images.labels, [images.classes.index(n) for n in present if is_normal(n)])
     return images.take(~normal), images.take(normal)

@@ -12,6 +12,7 @@ from ood_models.errors import UserError
 from ood_models.patches import learning
 from ood_models.patches.heatmap import BOX
 from ood_models.serving.batch import score_files
+from ood_models.serving.gallery import Gallery
 from ood_models.settings import ScoreSettings
 from samples import encode, picture, plate, write_parquet
 
@@ -139,3 +140,15 @@ def test_a_gpu_makes_the_cpus_maps(make, patches, tmp_path):
     loaded = (OODDetector.load(tmp_path / "d", device=each) for each in ("cuda", "cpu"))
     found, expected = (each.maps(plates([99], SPOT))[0] for each in loaded)
     np.testing.assert_allclose(found, expected, atol=0.02 * expected.max())
+
+
+def test_the_gallery_gets_each_images_own_heatmap(detector, tmp_path, store, monkeypatch):
+    detector.save(saved := tmp_path / "detector")
+    images = [*map(encode, plates([1])), b"text", *map(encode, plates([99, 98], SPOT))]
+    table, shown = write_parquet(tmp_path / "rows.parquet", images), []
+    monkeypatch.setattr(Gallery, "write", lambda self, title, unusual, *_: shown.extend(unusual))
+    given = {"out": tmp_path / "s.csv", "gallery": tmp_path / "g.html", "normal": table}
+    score_files(ScoreSettings.of(detector=saved, paths=[str(table)], **given), store)
+    assert len(shown) == 3
+    for _, image, (heatmap,) in shown:
+        np.testing.assert_allclose(heatmap.pixels(), detector.maps(image)[0], atol=1e-3)
