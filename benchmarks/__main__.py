@@ -9,7 +9,7 @@ from multiprocessing import forkserver
 from ood_models.settings import DEFAULT_BACKBONE
 
 BENCHMARKS = ("extraction", "detectors", "training", "scoring", "cold", "repeat")
-BY_NAME = ("scale", "feeding", "inspection", "inspection_scale")
+BY_NAME = ("scale", "feeding", "inspection", "inspection_scale", "audit", "drift")
 
 
 def main() -> None:
@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--train", nargs="+", default=["all"], help="inspection: image counts")
     parser.add_argument("--preset", default="default", help="inspection: our preset")
-    parser.add_argument("--peer", help="inspection: the Python of an environment with anomalib")
+    parser.add_argument("--peer", help="the Python of an environment with anomalib or cleanlab")
+    parser.add_argument("--outliers", help="audit: images of something else")
     parser.add_argument("--peer-train", type=int, default=64, help="inspection: its most images")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["MOOD_HOME"]:

@@ -38,7 +38,7 @@ def ours(train: ImageSet, test: ImageSet, good: np.ndarray, preset: str) -> dict
     started = time.perf_counter()
     detector = OODDetector(preset=preset).fit(train)
     fitted, rows, maps = time.perf_counter(), [], []
-    for row, heatmap in detector._fitted.results(test.encoded()):
+    for row, heatmap, _ in detector._fitted.results(test.encoded()):
         assert heatmap is not None
         heatmap.pixels()
         rows.append(row)

@@ -10,7 +10,8 @@ from typing import Any
 from ood_models.detectors import DETECTORS
 
 SECTIONS = {
-    "Detecting": ["ood_models:OODDetector", "ood_models:features_of"],
+    "Detecting": ["ood_models:OODDetector", "ood_models:features_of", "ood_models:audit"],
+    "scikit-learn": ["ood_models:EmbeddingDetector"],
     "Features": ["ood_models.features.embeddings:Features", "ood_models.features.embeddings:Head"],
     "Base classes": [
         "ood_models.detectors:Detector",
@@ -38,13 +39,18 @@ def signature(function: Any) -> str:
 def describe(path: str) -> Iterator[str]:
     """A heading, the docstring and, for a class, its documented members."""
     thing = pkgutil.resolve_name(path)
-    call = "" if inspect.isclass(thing) and path != SECTIONS["Detecting"][0] else signature(thing)
+    call = "" if inspect.isclass(thing) and not path.startswith("ood_models:") else signature(thing)
     yield f"### `{path.replace(':', '.')}{call}`"
     yield inspect.cleandoc(thing.__doc__)
     for name in vars(thing) if inspect.isclass(thing) else ():
         member = getattr(thing, name)
         is_code = inspect.isroutine(member) or isinstance(member, property)
-        if is_code and member.__doc__ and (name[0] != "_" or name in ("_fit", "_score")):
+        if (
+            is_code
+            and not name.startswith("set_")
+            and member.__doc__
+            and (name[0] != "_" or name in ("_fit", "_score"))
+        ):
             call = signature(member) if callable(member) else ""
             yield f"- **`{name}{call}`** {' '.join(member.__doc__.split())}"
 

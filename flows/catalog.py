@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     about: str
     common: str  # the flags that come first
     example: str
+    reports: str = ""  # the module of `ood_models.reports` with its tables, if not its own name
 
 
 FLOWS = {
@@ -21,15 +22,44 @@ FLOWS = {
         settings.FitSettings,
         "mood.flows.fit:fit",
         "Make a calibrated detector from your own images.",
-        "out ood tpr preset overwrite detector",
+        "out ood bad tpr preset overwrite register detector",
         "photos/normal --out detector --ood photos/defects",
     ),
     "score": Entry(
         settings.ScoreSettings,
         "mood.flows.fit:score",
         "Score images with a saved detector. No service is started.",
-        "out maps gallery tpr fail_above",
+        "out maps gallery tpr fail_above fail_on_drift",
         "detector photos/new --out scores.csv --gallery unusual.html",
+    ),
+    "evaluate": Entry(
+        settings.EvaluateSettings,
+        "mood.flows.fit:evaluate",
+        "Measure saved detectors on your labelled images, and show their mistakes.",
+        "normal ood labelled",
+        "detector --normal photos/good --ood photos/defects",
+    ),
+    "update": Entry(
+        settings.UpdateSettings,
+        "mood.flows.fit:update",
+        "Add normal images to a saved detector or take some out, without the original images.",
+        "add remove out label register overwrite",
+        "detector --add photos/false-alarms --out detector-2",
+        "info",
+    ),
+    "audit": Entry(
+        settings.AuditSettings,
+        "mood.flows.survey:audit",
+        "Find a dataset's outliers, near-duplicates, likely wrong labels and leaks.",
+        "out preset",
+        "photos --out findings.csv",
+    ),
+    "embed": Entry(
+        settings.EmbedSettings,
+        "mood.flows.survey:embed",
+        "Write each image's embedding and path as Parquet.",
+        "out preset",
+        "photos --out embeddings.parquet",
     ),
     "sweep": Entry(
         settings.SweepSettings,
@@ -51,6 +81,7 @@ FLOWS = {
         "Run one training stage on Ray Train.",
         "preset epochs workers classes",
         "finetune cifar10 --preset fast --epochs 1",
+        "training",
     ),
     "tune": Entry(
         settings.TuneSettings,

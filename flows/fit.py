@@ -1,6 +1,6 @@
-"""A detector from the user's own images, and scoring files with it.
+"""A detector from the user's own images, and scoring, evaluating and updating with it.
 
-download → plan → extract → fit → [fit patches →] calibrate → save → report
+download → plan → extract → fit → [learn bad →] [fit patches →] calibrate → save → report
 """
 
 from pathlib import Path
@@ -11,10 +11,17 @@ from mood.tasks import detection
 from mood.tasks.data import download, plan_job
 from mood.tasks.features import extract
 from mood.tasks.results import mlflow_run
-from mood.tasks.saving import report_fit, save_detector, score_images
+from mood.tasks.saving import (
+    evaluate_detectors,
+    report_fit,
+    save_detector,
+    score_images,
+    update_detector,
+)
 from ood_models.plans.fit import FitPlan
+from ood_models.plans.saved import SavedPlan
 from ood_models.reports.records import Summary
-from ood_models.settings import FitSettings, ScoreSettings
+from ood_models.settings import EvaluateSettings, FitSettings, ScoreSettings, UpdateSettings
 
 
 @entry_flow(FitSettings)
@@ -26,6 +33,8 @@ def fit(settings: FitSettings) -> Summary:
         if settings.arch:
             features = detection.check_classifier(features)
         fitting = detection.fit(plan.detector, features, settings, settings.seed[0])
+        if settings.bad:
+            fitting = detection.learn_bad(fitting)
         if plan.patches:
             fitting = detection.fit_patches(fitting, plan.patches)
         saved = save_detector(fitting, detection.calibrate(fitting), settings, run)
@@ -37,5 +46,21 @@ def score(settings: ScoreSettings) -> Summary:
     """Score images with a saved detector."""
     summary = score_images(settings)
     record("\n".join([summary["headline"], *summary["notes"]]))
-    settings.gate(summary["rate"])
+    settings.gate(summary)
     return summary
+
+
+@entry_flow(EvaluateSettings)
+def evaluate(settings: EvaluateSettings) -> Summary:
+    """Measure saved detectors on labelled images."""
+    plan: SavedPlan = plan_job(settings)
+    with mlflow_run(plan, ", ".join(Path(name).name for name in plan.folders), "evaluate") as run:
+        return evaluate_detectors(plan, run)
+
+
+@entry_flow(UpdateSettings)
+def update(settings: UpdateSettings) -> Summary:
+    """Add normal images to a saved detector, or take some out."""
+    plan: SavedPlan = plan_job(settings)
+    with mlflow_run(plan, Path(settings.out).name, "fit") as run:
+        return update_detector(plan, run)

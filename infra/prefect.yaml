@@ -15,3 +15,7 @@ deployments:
   - { <<: *usual, name: tune, entrypoint: mood.flows.tune.tune }
   - { <<: *usual, name: fit, entrypoint: mood.flows.fit.fit }
   - { <<: *usual, name: score, entrypoint: mood.flows.fit.score }
+  - { <<: *usual, name: evaluate, entrypoint: mood.flows.fit.evaluate }
+  - { <<: *usual, name: update, entrypoint: mood.flows.fit.update }
+  - { <<: *usual, name: audit, entrypoint: mood.flows.survey.audit }
+  - { <<: *usual, name: embed, entrypoint: mood.flows.survey.embed }

@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ood_models.data.datasets import TEST, TRAIN, Source, open_images
+from ood_models.data.datasets import TEST, TRAIN, Source, open_path
 from ood_models.data.imageset import ImageSet
-from ood_models.data.inputs import Images, encoded_images, image_set
-from ood_models.errors import UserError, list_with_reasons
+from ood_models.data.inputs import Images, encoded_images, image_set, separate_images
+from ood_models.errors import UserError, list_with_reasons, unreadable_note
 from ood_models.evaluation.classes import classifier_accuracy
 from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.patch_fitting import PatchFitting
@@ -27,9 +28,14 @@ from ood_models.patches.heatmap import Heatmap
 from ood_models.plans.base import Environment
 from ood_models.plans.choices import own_classifier, starting_network
 from ood_models.plans.fit import plan_detector
-from ood_models.serving.export import from_record, record
+from ood_models.plans.survey import plan_survey
+from ood_models.reports.audit import findings
+from ood_models.reports.info import describe
+from ood_models.serving.evaluate import Examples, evaluate
+from ood_models.serving.export import from_fitting
 from ood_models.serving.saved_detector import Row, SavedDetector
-from ood_models.settings import ClassifierSettings, FitSettings
+from ood_models.serving.update import to_remove, update
+from ood_models.settings import AuditSettings, ClassifierSettings, FitSettings
 
 
 class OODDetector:
@@ -52,12 +58,13 @@ class OODDetector:
         labels: Sequence[Any] | None = None,
         groups: Sequence[Any] | None = None,
         calibration: Images | None = None,
+        bad: Images | None = None,
     ) -> Self:
         """Learn from normal images, and set the threshold.
 
         `labels` and `groups` have a value for each image; a group stays on one side of the split.
-        `calibration` holds other normal images to set the threshold on. Unreadable images are left
-        out with a warning, and listed in `unreadable_`.
+        `calibration` holds other normal images to set the threshold on, and `bad` a few known bad
+        ones. Unreadable images are left out with a warning, and listed in `unreadable_`.
         """
         scratch = tempfile.TemporaryDirectory()
         store = str(Path(self.cache or scratch.name).expanduser().absolute())
@@ -74,27 +81,22 @@ class OODDetector:
             train = train.with_groups(list(map(str, groups)))
         held_out = None if calibration is None else _as_set(calibration, TEST, store)
         here = Environment(Hardware.here(self.settings.device, self.settings.precision), store)
-        plan = plan_detector(self.settings, train, held_out, here, self._network)
-        for note in plan.notes:
-            warnings.warn(note, stacklevel=2)
+        known_bad = None if bad is None else _as_set(bad, TEST, store)
+        plan = plan_detector(self.settings, train, held_out, here, self._network, known_bad)
+        _warn(plan.notes)
         runtime, spec = here.hardware.runtime, plan.detector
         sets = FeatureSets.of(plan.images, (plan.network,), runtime, [spec])
         for network, readouts, lists in sets.passes([spec]):
             extract(lists, network, runtime, store, readouts=readouts)
         if self.settings.arch or self._network:
             classifier_accuracy(sets)
-        fitting = Fitting.of(spec, sets, self.settings, self.settings.seed[0])
+        fitting = Fitting.of(spec, sets, self.settings, self.settings.seed[0]).with_known_bad()
         if plan.patches:
             fitting = PatchFitting.upon(fitting, plan.patches)
         fitting.calibrate()
         self.unreadable_ = {name: why for s in sets for name, why in s.load().unreadable.items()}
-        if self.unreadable_:
-            warnings.warn(
-                f"Left out as unreadable: {list_with_reasons(self.unreadable_)}", stacklevel=2
-            )
-        self._saved = replace(
-            from_record(record(fitting), store, trust_code=True), device=runtime.device
-        )
+        _warn(unreadable_note(self.unreadable_))
+        self._saved = replace(from_fitting(fitting), device=runtime.device)
         self._scratch = scratch  # It may hold the network.
         return self
 
@@ -123,6 +125,47 @@ class OODDetector:
         _refuse({name: str(each) for name, each in pairs if not isinstance(each, Heatmap)})
         return [each.pixels() for each in found if isinstance(each, Heatmap)]
 
+    def drift(self, images: Images) -> float:
+        """The p-value that the batch as a whole is drawn as the normal images were."""
+        names, encoded = encoded_images(images)
+        found = [each._replace(heatmap=None) for each in self._fitted.results(encoded)]
+        pairs = zip(names, found, strict=True)
+        _refuse({name: each.row["error"] for name, each in pairs if "error" in each.row})
+        scores = np.array([each.row["score"] for each in found])
+        return self._fitted.drift(scores, np.array([each.embedding for each in found]))
+
+    def evaluate(self, normal: Images, ood: Images) -> dict[str, Any]:
+        """What `mood evaluate --json` gives: `auroc`, `kinds`, `thresholds` and the rest."""
+        with tempfile.TemporaryDirectory() as store:
+            sets = ([_as_set(each, TEST, store)] for each in (normal, ood))
+            return evaluate({"The detector": self._fitted}, Examples.of([self._fitted], *sets))[0]
+
+    def update(
+        self, add: Images | None = None, remove: Images | None = None, label: str | None = None
+    ) -> Self:
+        """A new detector with more normal images or without some, as `mood update` makes one."""
+        with tempfile.TemporaryDirectory() as store:
+            wanted = [
+                str(each) if isinstance(each, str | PathLike) else image_set(each, store)
+                for each in ([] if remove is None else separate_images(remove))
+            ]
+            more = None if add is None else _as_set(add, TRAIN, store)
+            saved, notes = update(self._fitted, more, to_remove(self._fitted, wanted), label)
+        _warn(notes)
+        updated = copy(self)
+        updated._saved = saved
+        return updated
+
+    def info(self) -> dict[str, Any]:
+        """What `mood info --json` gives: what it is, what it was fitted on, and any `parent`."""
+        return describe(self._fitted)
+
+    def export_onnx(self, file: str | Path, overwrite: bool = False) -> None:
+        """Write one ONNX graph, from a uint8 image to its score, decision and any map."""
+        from ood_models.onnx.graph import export_onnx
+
+        export_onnx(self._fitted, file, overwrite)
+
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write a folder that `load` and `mood score` open anywhere."""
         self._fitted.save(folder, overwrite)
@@ -135,7 +178,10 @@ class OODDetector:
 
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False, device: str = "auto") -> Self:
-        """Open a saved detector. Fitting it again keeps its network, detectors and `tpr`."""
+        """Open a saved detector's folder, or `models:/NAME@ALIAS` in MLflow's registry.
+
+        Fitting it again keeps its network, detectors and `tpr`.
+        """
         saved = replace(SavedDetector.load(folder, trust_code), device=device)
         precision = "auto" if saved.precision == "int8" else saved.precision
         kept: dict[str, Any] = {
@@ -157,6 +203,11 @@ class OODDetector:
         rows = self.rows(images, tpr)
         _refuse({row["path"]: row["error"] for row in rows if "error" in row})
         return np.array([row[name] for row in rows])
+
+
+def _warn(notes: Sequence[str]) -> None:
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
 
 
 def _refuse(errors: dict[str, str]) -> None:
@@ -181,8 +232,7 @@ def features_of(images: Images, arch: str | None = None, **settings: Any) -> Fea
             network = own_classifier(chosen, arch, listed, chosen.class_order, store)
         else:
             network = starting_network(chosen, None, listed, 0, here)
-        for note in network.notes:
-            warnings.warn(note, stacklevel=2)
+        _warn(network.notes)
         rows = list(Encoder(network, here.hardware.runtime).embed(listed.encoded()))
         for name, row in zip(listed.ids, rows, strict=True):
             if isinstance(row, Exception):
@@ -191,10 +241,24 @@ def features_of(images: Images, arch: str | None = None, **settings: Any) -> Fea
         return Features(np.array(rows), labels, network.fingerprint, network.head())
 
 
+def audit(data: str | Path, cache: str | Path | None = None, **settings: Any) -> list[Row]:
+    """The rows of `mood audit`'s table, for a folder or a file. `settings` are its flags."""
+    chosen = AuditSettings.of(**settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        store = str(Path(cache or scratch).expanduser().absolute())
+        here = Environment(Hardware.here(chosen.device, chosen.precision), store)
+        plan = plan_survey(replace(chosen, out=""), Source.at(str(data)), here)
+        sets = FeatureSets.of(plan.images, (plan.network,), here.hardware.runtime, [])
+        extract([ImageSet.load(plan.images.train)], plan.network, here.hardware.runtime, store)
+        found = sets.train.load()
+        _warn(plan.notes + unreadable_note(found.unreadable))
+        return findings(found, plan.splits_of(found))[1]
+
+
 def _as_set(
     images: Images, split: tuple[str, ...], store: str, keep_anomalous: bool = False
 ) -> ImageSet:
     """One path is opened as `mood fit` opens it, so that class folders give labels."""
     if isinstance(images, str | PathLike):
-        return open_images(Source.at(str(images)), split, keep_anomalous=keep_anomalous)
+        return open_path(str(images), split, keep_anomalous)
     return image_set(images, store)

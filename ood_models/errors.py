@@ -31,7 +31,7 @@ class ServiceError(RuntimeError):
 
 
 class RateExceeded(RuntimeError):
-    """More images were flagged than --fail-above allows."""
+    """A batch failed --fail-above or --fail-on-drift."""
 
 
 def list_names(names: Iterable[str], limit: int = 12) -> str:
@@ -44,6 +44,11 @@ def list_names(names: Iterable[str], limit: int = 12) -> str:
 def list_with_reasons(reasons: Mapping[str, str]) -> str:
     """Format as `name (reason), ...` for a message, showing at most five."""
     return list_names((f"{name} ({why})" for name, why in reasons.items()), 5)
+
+
+def unreadable_note(reasons: Mapping[str, str]) -> list[str]:
+    """A note that these images are left out, if there are any."""
+    return [f"Left out as unreadable: {list_with_reasons(reasons)}."] if reasons else []
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -11,17 +11,17 @@ from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out
 from ood_models.features.references import ImageLists
 from ood_models.plans.sweep import SweepPlan
-from ood_models.settings import Settings
+from ood_models.settings import NetworkSettings, Options
 
 
 @step
-def download(settings: Settings) -> Source:
+def download(settings: NetworkSettings) -> Source:
     """Find the dataset's files, downloading a built-in one that is not there yet."""
     return find_data(settings.dataset, settings)
 
 
 @step
-def plan_job(settings: Settings, source: Source) -> Any:
+def plan_job(settings: Options, source: Source | None = None) -> Any:
     """The `Plan` for these settings: the job checked against its data, with its images listed."""
     return planned_ahead.pop(settings, None) or make_plan(settings, source)
 

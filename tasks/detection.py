@@ -35,6 +35,14 @@ def fit(
 
 
 @step
+def learn_bad(fitting: Fitting) -> Fitting:
+    """Fit the detector again with the known bad images, if they help it."""
+    fitting = fitting.with_known_bad()
+    fitting.fit()
+    return fitting
+
+
+@step
 def fit_patches(fitting: Fitting, plan: PatchPlan) -> Fitting:
     """Join a patch detector to the fitted one, and make the test images' heatmaps."""
     joined = PatchFitting.upon(fitting, plan)

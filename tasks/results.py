@@ -13,7 +13,7 @@ from prefect.artifacts import create_markdown_artifact
 from mood.infra.tracking.mlflow_runs import Run, tracked
 from mood.infra.workspace.locations import run_folder
 from mood.tasks.step import step
-from ood_models.errors import PartialFailure, list_with_reasons
+from ood_models.errors import PartialFailure, unreadable_note
 from ood_models.evaluation.classes import diagnose_trained
 from ood_models.features.references import FeatureSet, FeatureSets
 from ood_models.plans.base import Plan
@@ -66,13 +66,9 @@ def about(plan: Plan, run: Run, sets: Iterable[FeatureSet]) -> Summary:
         "dataset": plan.dataset,
         "report": run_folder(run.run_id).location("report.html"),
         "unreadable": unreadable,
-        "notes": plan.notes + _unreadable_note(unreadable),
+        "notes": plan.notes + unreadable_note(unreadable),
         "provenance": provenance(plan),
     }
-
-
-def _unreadable_note(unreadable: Mapping[str, str]) -> list[str]:
-    return [f"Left out as unreadable: {list_with_reasons(unreadable)}."] if unreadable else []
 
 
 def publish(
@@ -156,7 +152,7 @@ def report_training(
 ) -> Summary:
     """Publish a stage's last figures and, given a classifier's `features`, its diagnostics."""
     summary = training.summarise([*plan.stages][-1], plan.dataset, trained)
-    summary["notes"] = plan.notes + _unreadable_note(summary["unreadable"])
+    summary["notes"] = plan.notes + unreadable_note(summary["unreadable"])
     summary |= {"diagnostics": diagnose_trained(features)} if features else {}
     return publish(
         plan, run, summary, training.tables, summary["metrics"] | summary.get("diagnostics", {}), {}

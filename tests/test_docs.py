@@ -76,6 +76,11 @@ def test_one_call_gives_a_classifiers_arrays(photos):
     assert names["found"].logits.shape == (23, 2)
 
 
+def test_the_estimators_example():
+    exec(python_block("make_pipeline"), names := {})
+    assert 0.9 < (names["verdicts"] == 1).mean() < 0.99
+
+
 def test_the_api_page_is_what_the_docstrings_give():
     assert runpy.run_path(ROOT / "docs/api.py")["page"]() == (ROOT / "docs/api.md").read_text()
 

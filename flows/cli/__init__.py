@@ -2,13 +2,16 @@
 
 import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mood.flows.catalog import DEPLOYMENTS, FLOWS
 from mood.flows.cli.flow_command import AsJson, add_flow_command
+from ood_models.settings.serving import SAVED
 
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the Python code that it names.")]
 app = typer.Typer(
     help="Does this image belong with my data? Out-of-distribution detection as a pipeline.",
     no_args_is_help=True,
@@ -34,9 +37,13 @@ def main(
 @app.command()
 def export(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A sweep's or benchmark's MLflow run id.")
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="A sweep's or benchmark's MLflow run id, or a saved detector."
+        ),
     ],
-    out: Annotated[str, typer.Option(help="The folder to save the detector in.")],
+    out: Annotated[str | None, typer.Option(help="The folder to save the detector in.")] = None,
+    onnx: Annotated[str | None, typer.Option(help="The ONNX file to write it as.")] = None,
     name: Annotated[
         str | None,
         typer.Option(
@@ -45,21 +52,51 @@ def export(
     ] = None,
     detector: Annotated[str | None, typer.Option(help="The run's first if unset.")] = None,
     seed: Annotated[int | None, typer.Option(help="The run's first if unset.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a detector.")] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Run the Python code that the run names.")
-    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
-    """Save a detector from a sweep or a benchmark, as `mood fit` saves one."""
+    """Save a run's detector as `mood fit` saves one, or any detector as ONNX."""
     from mood.flows.cli.session import printable, session
 
     with session("export") as screen:
         from mood.infra.workspace.locations import run_folder
+        from ood_models.errors import UserError
         from ood_models.serving.export import export
+        from ood_models.serving.saved_detector import SavedDetector
 
-        saved = export(run_folder(run), name, detector, seed, trust_code)
-        saved.save(out, overwrite)
-        screen.out.print(printable(f"Saved {saved.spec} to {out}"), soft_wrap=True)
+        if not (out or onnx):
+            raise UserError("Name a folder with --out, or a file with --onnx.")
+        if "/" in run or Path(run).exists():
+            if name or detector or seed is not None:
+                raise UserError("--class, --detector and --seed choose among a run's detectors.")
+            saved = SavedDetector.load(run, trust_code)
+        else:
+            saved = export(run_folder(run), name, detector, seed, trust_code)
+        if onnx:
+            from ood_models.onnx.graph import export_onnx
+
+            export_onnx(saved, onnx, overwrite)
+        if out:
+            saved.save(out, overwrite)
+        for place in filter(None, (out, onnx)):
+            screen.out.print(printable(f"Saved {saved.spec} to {place}"), soft_wrap=True)
+
+
+@app.command()
+def info(
+    detector: Annotated[str, typer.Argument(metavar="DETECTOR", help=SAVED)],
+    trust_code: TrustCode = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a saved detector is, what it was fitted on, and which one it was updated from."""
+    from mood.flows.cli.session import any_workspace, session, show
+
+    with any_workspace(), session("info") as screen:
+        from ood_models.reports import info
+        from ood_models.serving.saved_detector import SavedDetector
+
+        summary = info.describe(SavedDetector.load(detector, trust_code))
+        show(screen, summary, as_json, info.tables(summary))
 
 
 @app.command()

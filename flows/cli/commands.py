@@ -10,7 +10,7 @@ from mood.flows.parameters import resolve
 from mood.infra import workspace
 from mood.infra.workspace.terminal import progress
 from ood_models.errors import PartialFailure
-from ood_models.settings import ScoreSettings
+from ood_models.settings import NetworkSettings, ScoreSettings
 
 
 def run(name: str, given: dict[str, Any], as_json: bool) -> None:
@@ -26,17 +26,17 @@ def run(name: str, given: dict[str, Any], as_json: bool) -> None:
         with progress("Checking the data and the network", None):
             from mood.infra.workspace.locations import find_data
 
-            source = find_data(settings.dataset, settings)  # A typo need not wait for PyTorch.
+            # A typo need not wait for PyTorch.
+            has_data = isinstance(settings, NetworkSettings)
+            source = find_data(settings.dataset, settings) if has_data else None
             from mood.infra.services.prefect_server import prefect_api
             from mood.tasks.planner import make_plan, planned_ahead
 
             planned_ahead[settings] = make_plan(settings, source)
         # The results are shown while an embedded server is still shutting down.
         with prefect_api(meanwhile=load):
-            failure, reports = (
-                None,
-                importlib.import_module("ood_models.reports." + name.replace("train", "training")),
-            )
+            failure = None
+            reports = importlib.import_module(f"ood_models.reports.{entry.reports or name}")
             try:
                 summary = load()(**given)
             except PartialFailure as partial:
@@ -55,4 +55,4 @@ def score(given: dict[str, Any], as_json: bool) -> None:
 
         summary = score_files(settings, workspace.storage(), progress)
         show(screen, summary, as_json, [])
-        settings.gate(summary["rate"])
+        settings.gate(summary)

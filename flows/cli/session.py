@@ -29,6 +29,7 @@ PLACES = {
     "maps": "Maps",
     "report": "Report",
     "scores": "Scores",
+    "registered": "Version",
     "serve": "Serve",
 }
 

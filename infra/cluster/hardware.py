@@ -8,7 +8,7 @@ from mood.infra.cluster import memory, messages, remote
 from mood.infra.workspace.terminal import progress
 from ood_models.errors import UserError
 from ood_models.inference.runtime import Hardware, Runtime
-from ood_models.settings import Settings
+from ood_models.settings import NetworkSettings
 
 
 def autoscaler_wait() -> float:
@@ -19,7 +19,7 @@ def autoscaler_wait() -> float:
         raise UserError("MOOD_RAY_WAIT is a number of seconds, such as 600.") from None
 
 
-def hardware(settings: Settings) -> Hardware:
+def hardware(settings: NetworkSettings) -> Hardware:
     """The cluster's if RAY_ADDRESS is set, and otherwise this machine's."""
     if address := remote.external():
         return _probe(address, workspace.storage(), settings.device, settings.precision)

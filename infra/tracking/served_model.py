@@ -46,7 +46,7 @@ class DetectorModel(PythonModel):
         scored = self.detector.results(map(_decode, model_input["image"]), params.get("tpr"))
         rows = [
             row | ({"map": _encode(heatmap)} if heatmap and params.get("maps") else {})
-            for row, heatmap in self.worker.submit(lambda: list(scored)).result()
+            for row, heatmap, _ in self.worker.submit(lambda: list(scored)).result()
         ]
         columns += ["map"] if self.detector.inspector else []
         # As objects, so that what is missing becomes JSON's null.

@@ -9,13 +9,13 @@ import numpy as np
 
 from ood_models.data.imageset import ImageSet
 from ood_models.data.sources.catalog import CATALOG, IMAGENET30
-from ood_models.data.sources.choose_split import list_split
+from ood_models.data.sources.choose_split import MissingSplit, list_split
 from ood_models.data.sources.folders import file_set, find_images
 from ood_models.data.sources.imagenet30 import cut_imagenet30
 from ood_models.data.sources.layout import find_splits
 from ood_models.data.sources.listing import UNLABELLED, Listing
 from ood_models.data.sources.lists import LIST_SUFFIXES, list_table
-from ood_models.data.sources.names import class_name, path_text
+from ood_models.data.sources.names import SPLITS, class_name, path_text
 from ood_models.data.sources.parquet import is_parquet, list_parquet, read_schema
 from ood_models.data.sources.verdicts import divide_by_verdict, has_verdicts, without_anomalous
 from ood_models.errors import UserError, list_names
@@ -105,6 +105,24 @@ def open_images(
     images = _final_images(source, _list_split(source, split), labelled)
     as_normal = split == TRAIN and not (labelled or keep_anomalous)
     return without_anomalous(images) if as_normal else images
+
+
+def open_splits(source: Source) -> dict[str, ImageSet]:
+    """Every split of a dataset by name, with all its classes. Undivided data has the name ''."""
+    found = {}
+    for split in SPLITS:
+        with suppress(MissingSplit):
+            listing = _list_split(source, (split,), allow_unsplit=False)
+            found[split] = _final_images(source, listing, False)
+    return found or {"": open_images(source, TEST)}
+
+
+def open_path(name: str, split: tuple[str, ...], keep_anomalous: bool = False) -> ImageSet:
+    """`open_images` for a path, which may also be one image. Its folder then names its class."""
+    path = _existing_path(name)
+    if path.is_dir() or is_parquet(path) or path.suffix.lower() in LIST_SUFFIXES:
+        return open_images(Source.at(name), split, keep_anomalous=keep_anomalous)
+    return replace(read_path(path), classes=(class_name(path.parent.name),))
 
 
 def inspection_tests(source: Source) -> ImageSet | None:

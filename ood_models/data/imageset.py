@@ -16,17 +16,39 @@ import pyarrow.parquet as pq
 from ood_models.batching import evenly_spaced
 from ood_models.data.decoding.decode import Encoded, UnreadableImage, decode, read_file
 from ood_models.data.sources.image_column import image_column, path_roots, resolve_file
+from ood_models.data.sources.names import path_text
 from ood_models.errors import UserError
 from ood_models.storage.artifact import Artifact, checksum, json_bytes, make_key, parquet_bytes
 
 WHOLE_FILE = -1
 SAMPLE_SIZE = 64
 PACK_FILE = "bytes.safetensors"
+Place = tuple[str, int]
+"""An image's file, and its row there if that is Parquet."""
 
 
 def digest(image: Encoded) -> str:
     """A hash of an image's bytes (or of its read error), under which its features are cached."""
     return checksum(image if isinstance(image, bytes) else str(image).encode())[:32]
+
+
+def merge_groups(groups: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """(N,) `groups`, merged wherever rows share one of `names`. An empty name merges nothing."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    labels = [f"group {name}" if name else own for name, own in zip(names, groups, strict=True)]
+    nodes, ends = np.unique([*groups, *labels], return_inverse=True)
+    links = coo_array((np.ones(len(groups)), tuple(ends.reshape(2, -1))), (len(nodes),) * 2)
+    parts = connected_components(links, directed=False)[1]
+    first = np.unique(parts, return_index=True)[1]
+    return nodes[first[parts[ends[: len(groups)]]]].astype(object)
+
+
+def place_text(place: Place) -> str:
+    """A file's path, with `#ROW` for a row of Parquet."""
+    file, row = place
+    return path_text(file) + ("" if row == WHOLE_FILE else f"#{row}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +69,12 @@ class ImageSet:
     sizes: np.ndarray | None = None  # In a pack, each image's bytes; negative for an error's text.
     known_groups: np.ndarray | None = None
     notes: tuple[str, ...] = ()  # Sentences for the user on what was left out. Never saved.
+
+    @classmethod
+    def empty(cls) -> Self:
+        """A set of no images."""
+        none = np.empty(0, int)
+        return cls(np.empty(0, object), none, (), (), none, none)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -147,21 +175,19 @@ class ImageSet:
         return self.digests if self.known_groups is None else self.known_groups
 
     def with_groups(self, names: Sequence[str]) -> Self:
-        """A copy whose groups are merged wherever images share one of the (N,) `names`.
+        """A copy whose groups are merged wherever images share one of the (N,) `names`."""
+        return replace(self, known_groups=merge_groups(self.groups, names))
 
-        An empty name merges nothing.
-        """
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
+    @property
+    def places(self) -> list[Place]:
+        """Where each image is. The file is empty for one that is in a pack."""
+        files = [""] * len(self.files) if self.store else self.files
+        return [(files[n], row) for n, row in zip(self.sources, self.rows.tolist(), strict=True)]
 
-        labels = [
-            f"group {name}" if name else own for name, own in zip(names, self.groups, strict=True)
-        ]
-        nodes, ends = np.unique([*self.groups, *labels], return_inverse=True)
-        links = coo_array((np.ones(len(self)), tuple(ends.reshape(2, -1))), (len(nodes),) * 2)
-        parts = connected_components(links, directed=False)[1]
-        first = np.unique(parts, return_index=True)[1]
-        return replace(self, known_groups=nodes[first[parts[ends[: len(self)]]]].astype(object))
+    @property
+    def paths(self) -> list[str]:
+        """Each image's `place_text`, or its id if it is in a pack."""
+        return self.ids.tolist() if self.store else list(map(place_text, self.places))
 
     @property
     def fingerprint(self) -> str:

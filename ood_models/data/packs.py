@@ -1,7 +1,8 @@
 """Packs: encoded images copied into the store, where any machine has random access to them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save
@@ -26,6 +27,30 @@ def pack(images: ImageSet, store: str) -> ImageSet:
         classes=images.classes,
         known_groups=images.known_groups,
         notes=images.notes,
+    )
+
+
+def concatenate(sets: Sequence[ImageSet]) -> ImageSet:
+    """One set of all the images, whose classes match by name. If any is packed, all are."""
+    if store := next((each.store for each in sets if each.store), None):
+        sets = [pack(each, store) for each in sets]
+    classes = tuple(dict.fromkeys(name for each in sets for name in each.classes))
+    starts = np.cumsum([0, *(len(each.files) for each in sets)])
+    parts = [
+        replace(each.relabelled(classes), sources=each.sources + start, known_groups=each.groups)
+        for each, start in zip(sets, starts, strict=False)
+    ]
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for each in parts])
+        for name in ("ids", "labels", "sources", "rows", "known_groups", *["sizes"] * bool(store))
+    }
+    return ImageSet(
+        **arrays,
+        classes=classes,
+        files=tuple(file for each in sets for file in each.files),
+        known_digests=np.concatenate([each.digests for each in sets]),
+        store=store,
+        notes=tuple(dict.fromkeys(note for each in sets for note in each.notes)),
     )
 
 

@@ -4,10 +4,12 @@ from ood_models.detectors import decoupled, logits, mahalanobis, shaping
 from ood_models.detectors.base import Detector
 from ood_models.detectors.joined import RelativeKNN, RelativeLocal
 from ood_models.detectors.knn import KNN
+from ood_models.detectors.known_bad import with_any_known_bad
 from ood_models.detectors.local import LocalMahalanobis
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError
 from ood_models.settings.specs import build
+from ood_models.storage.artifact import Artifact
 
 DETECTORS: dict[str, type[Detector]] = {
     "mahalanobis": mahalanobis.Mahalanobis,
@@ -39,6 +41,11 @@ DETECTORS: dict[str, type[Detector]] = {
 def make_detector(spec: str) -> Detector:
     """An unfitted detector from `name` or `file.py:Class`, then any `:option=value,…`."""
     return build(spec, DETECTORS, Detector)  # type: ignore[type-abstract]
+
+
+def load_detector(spec: str, artifact: Artifact) -> Detector:
+    """The fitted detector of this kind that is stored in `artifact`."""
+    return with_any_known_bad(make_detector(spec).load(artifact))
 
 
 def check_needs(spec: str, head: bool = False, second: bool = False) -> Detector:

@@ -78,6 +78,13 @@ class Calibration:
         own = self.by_class.get(label, self).scores
         return max(self.threshold(tpr), float(own[: conformal_rank(len(own), tpr)][-1]))
 
+    def allowances(self, features: Features, tpr: float) -> np.ndarray:
+        """(N,) how far each image's threshold lies above the shared one."""
+        if self.means is None:
+            return np.zeros(len(features))
+        own = np.array([self.class_threshold(label, tpr) for label in range(len(self.means))])
+        return own[nearest_mean(features, self.means)] - self.threshold(tpr)
+
     def p_values(self, scores: np.ndarray) -> np.ndarray:
         """(N,) conformal p-values: (1 + calibration scores at least as high) / (n + 1)."""
         n = len(self.scores)

@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from ood_models.data.imageset import ImageSet
-from ood_models.detectors import Detector, make_detector
+from ood_models.detectors import Detector, load_detector, make_detector
+from ood_models.detectors.known_bad import KnownBad, Likeness
 from ood_models.errors import UserError, list_with_reasons
 from ood_models.evaluation.calibration import Calibration
+from ood_models.evaluation.lift import Lift
 from ood_models.evaluation.measured import Measurement, score_table
 from ood_models.evaluation.normal_set import NormalSet
-from ood_models.features.references import ID, FeatureSet, FeatureSets
+from ood_models.features.references import BAD, ID, FeatureSet, FeatureSets
 from ood_models.settings import Settings
 from ood_models.settings.specs import code_version
 from ood_models.storage.artifact import Artifact, json_bytes, make_key, parquet_bytes
@@ -33,6 +35,7 @@ class Fitting:
     trim: bool = True  # whether strays are left out of what is fitted
     normal: str | None = None
     pools: bool = False  # whether the other classes are kinds of defect, and count as one group
+    lift: Lift | None = None  # by the known bad images, once they have been tried
 
     @classmethod
     def of(
@@ -51,6 +54,7 @@ class Fitting:
         detector, sets = make_detector(self.detector), self.sets
         what = type(detector).__name__, detector, code_version(self.detector)
         data = [each and each.key for each in (sets.train, sets.held_out, sets.noise)]
+        data += [sets.tests[BAD].key] if self.lift and self.lift.helps else []
         key = make_key(VERSION, what, data, self.normal, self.seed, self.tpr, self.trim, inputs)
         return Artifact(sets.train.images.store, f"{kind}/{key}")
 
@@ -78,12 +82,35 @@ class Fitting:
         """(N,) scores of a set's readable images."""
         return self.fitted().score(images.load().features)
 
+    def with_known_bad(self) -> Self:
+        """This fitting with any known bad images among its sets tried, and used if they help."""
+        if BAD not in self.sets.tests:
+            return self
+        normal, fitted, bad = self.normal_set(), self.fitted(), self.sets.tests[BAD].load().features
+        likeness = Likeness(fitted, bad.embeddings.tolist())
+        normal.fit(likeness, self.seed)
+        held_out = [normal.held_out_scores(each, self.seed)[1] for each in (fitted, likeness)]
+        np.fill_diagonal(matches := likeness.matches(bad), -np.inf)
+        own = np.stack([fitted.score(bad), matches.max(axis=1)])
+        return replace(self, lift=Lift.of(np.stack(held_out), own, self.tpr))
+
+    def lifts(self) -> dict[str, Lift]:
+        """What known bad images do for each part of the score."""
+        return {"whole images": self.lift} if self.lift else {}
+
+    def _unfitted(self) -> Detector:
+        detector, lift = make_detector(self.detector), self.lift
+        if not (lift and lift.helps):
+            return detector
+        examples = self.sets.tests[BAD].load().features.embeddings.tolist()
+        return KnownBad(detector, examples, lift.scale, lift.offset)
+
     def fit(self) -> Artifact:
         """Fit the detector unless it is stored, and return where it is."""
         artifact = self.artifact("detectors")
         if not artifact.exists():
             try:
-                self.normal_set().fit(make_detector(self.detector), self.seed).save(artifact)
+                self.normal_set().fit(self._unfitted(), self.seed).save(artifact)
             except UserError as error:
                 if unreadable := self.features.load().unreadable:
                     raise UserError(
@@ -94,7 +121,7 @@ class Fitting:
 
     def fitted(self) -> Detector:
         """The fitted detector itself."""
-        return make_detector(self.detector).load(self.fit())
+        return load_detector(self.detector, self.fit())
 
     def calibrate(self) -> Artifact:
         """Calibrate the threshold unless that is stored, and return where it is."""
@@ -162,4 +189,4 @@ def _normal_set(
         chosen = images.labels == images.classes.index(name)
         features, images = features.take(chosen), images.take(chosen)
     unseen = held_out.load().features if held_out else None
-    return NormalSet.of(replace(features, held_out=unseen), images, tpr, trim)
+    return NormalSet.of(replace(features, held_out=unseen), images.groups, tpr, trim)

@@ -68,6 +68,20 @@ def interval(
     return estimate - below, estimate + above
 
 
+def proportion_interval(count: int, of: int) -> tuple[float, float]:
+    """Wilson's 95% interval for the share `count` / `of`."""
+    z = 1.959964
+    centre = (count + z**2 / 2) / (of + z**2)
+    half = z * math.sqrt(count * (of - count) / of + z**2 / 4) / (of + z**2)
+    return max(centre - half, 0), min(centre + half, 1)
+
+
+def median_and_spread(rows: np.ndarray) -> tuple[list[float], list[float]]:
+    """Each row's median, and its standard deviation as the quartiles give it, whatever strays."""
+    low, middle, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=1)
+    return middle.tolist(), ((high - low) / 1.349).clip(1e-6).tolist()
+
+
 def _ranks(ordered: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each score, how many of the ascending `ordered` are below it, and how many not above."""
     return np.searchsorted(ordered, scores, "left"), np.searchsorted(ordered, scores, "right")

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import bdtrc
 
-from ood_models.data.imageset import ImageSet
+from ood_models.data.imageset import merge_groups
 from ood_models.data.split import Split, fold_numbers, make_split
 from ood_models.detectors import Detector
 from ood_models.detectors.gaussian import class_means
@@ -36,18 +36,18 @@ class NormalSet:
     tpr: float
 
     @classmethod
-    def of(cls, features: Features, images: ImageSet, tpr: float, trim: bool = True) -> Self:
-        """Group the near-copies and, with `trim`, mark the strays."""
+    def of(cls, features: Features, groups: np.ndarray, tpr: float, trim: bool = True) -> Self:
+        """Merge the (N,) `groups` of near-copies and, with `trim`, mark the strays."""
         if features.held_out is None:
             copies = near_copies(features)
             if len(set(copies)) < images_needed(tpr):  # A chance likeness must not cause a refusal.
                 copies = near_copies(features, strictness=2)
-            images = images.with_groups(copies.astype(str).tolist())
-        _, first, group_of = np.unique(images.groups, return_index=True, return_inverse=True)
+            groups = merge_groups(groups, copies.astype(str).tolist())
+        _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
         found = np.zeros(len(features), bool)
         if trim:  # One image stands for its group, so that copies cannot vouch for each other.
             found[np.sort(first)] = strays(features.take(np.sort(first)), tpr)
-        return cls(features, images.groups, found[first][group_of], tpr)
+        return cls(features, groups, found[first][group_of], tpr)
 
     def split(self, detector: Detector, seed: int) -> Split:
         """The rows that fit and calibrate `detector`. Strays only calibrate."""
@@ -87,13 +87,20 @@ class NormalSet:
         self, fitted: Detector, seed: int, scores: np.ndarray, strays: np.ndarray
     ) -> Calibration:
         """From scores in the order of `held_out_scores`, and the (N,) mask of strays."""
-        features, split, means = self.features, self.split(fitted, seed), self._class_means()
+        features, split = self.features, self.split(fitted, seed)
         if features.held_out is not None:
+            means = self._class_means()
             return self._with_classes(scores, scores, nearest_mean(features.held_out, means), means)
         rows = np.concatenate([scored for _, scored in split.folds])
         count = sum(len(scored) for _, scored in split.folds[: split.shared])
+        return self.calibration_on(rows, scores, count, strays)
+
+    def calibration_on(
+        self, rows: np.ndarray, scores: np.ndarray, count: int, strays: np.ndarray
+    ) -> Calibration:
+        """From the held-out scores of `rows`. All but the first `count` serve only their class."""
         shared = _capped(scores[:count], strays[rows[:count]], self.tpr)
-        return self._with_classes(shared, scores, features.labels[rows], means)
+        return self._with_classes(shared, scores, self.features.labels[rows], self._class_means())
 
     def out_of_fold(self, detector: Detector, seed: int) -> np.ndarray:
         """Every training image's score from a detector that was fitted without its group."""

@@ -8,8 +8,9 @@ import numpy as np
 from ood_models.data.split import fold_numbers, shuffled
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.fitting import Fitting
+from ood_models.evaluation.lift import Lift
 from ood_models.features.neighbours import diversity
-from ood_models.features.references import FeatureSet
+from ood_models.features.references import BAD, FeatureSet
 from ood_models.inference.runtime import Runtime
 from ood_models.patches.base import EVERY_FOLD
 from ood_models.patches.grids import GridEncoder
@@ -20,7 +21,7 @@ from ood_models.patches.view import View
 from ood_models.progress import Progress, silent
 from ood_models.storage.artifact import Artifact, json_bytes
 
-VERSION = 2  # Raise it when a change to views, patch features or their detectors changes results.
+VERSION = 3  # Raise it when a change to views, patch features or their detectors changes results.
 MAPS, TRAINING = "maps.parquet", "training.json"
 ALL_MAPPED_BELOW = 1000  # training images
 QUIET_SHARE = 0.95  # of normal images, whose heatmaps stay below 1
@@ -59,7 +60,8 @@ class PatchFitting(Fitting):
             return super().artifact(kind, *inputs)
         plan, network = self.plan, self.features.networks[0]
         how = make_patch_detector(plan.spec), plan.runtime.effective_precision(network)
-        return super().artifact(kind, *inputs, VERSION, plan.spec, how, plan.view, plan.weight)
+        bad = self.sets.tests[BAD].key if BAD in self.sets.tests else None
+        return super().artifact(kind, *inputs, VERSION, plan.spec, how, plan.view, plan.weight, bad)
 
     def fit_patches(self, progress: Progress = silent) -> Artifact:
         """Fit the patch detector unless it is stored, and map the images that calibrate."""
@@ -68,7 +70,7 @@ class PatchFitting(Fitting):
             return artifact
         normal, plan = self.normal_set(), self.plan
         rows, whole = normal.held_out_scores(self.fitted(), self.seed)
-        learning, strays = self._learn(rows, progress)
+        learning, strays, lift = self._learn(rows, progress)
         peaks = [each.cells.max() for each in learning.heatmaps.values()]
         unit = max(float(np.quantile(peaks, QUIET_SHARE)), 1e-3)
         maps = {row: replace(h, cells=h.cells / unit) for row, h in learning.heatmaps.items()}
@@ -84,14 +86,20 @@ class PatchFitting(Fitting):
         about = {
             "mapped": list(map(int, maps)),
             "strays": strays.tolist(),
+            "lift": lift,
             "calibration": join(whole, patches).tolist(),
         }
         own = {MAPS: heatmaps_bytes(maps.values()), TRAINING: json_bytes(about)}
         artifact.write(replace(inspector, join=join).files() | own)
         return artifact
 
-    def _learn(self, calibrating: np.ndarray, progress: Progress) -> tuple[Learning, np.ndarray]:
-        """Fit on a sample of the training rows and map the `calibrating` ones. Also the strays."""
+    def _learn(
+        self, calibrating: np.ndarray, progress: Progress
+    ) -> tuple[Learning, np.ndarray, Lift | None]:
+        """Fit on a sample of the training rows and map the `calibrating` ones.
+
+        Also returns the strays, and what any known bad images do.
+        """
         normal, plan, images = self.normal_set(), self.plan, self.training_images()
         detector, labels = make_patch_detector(plan.spec), normal.features.labels
         encoder = GridEncoder(self.features.networks[0], plan.runtime, plan.view, detector.readout)
@@ -104,10 +112,17 @@ class PatchFitting(Fitting):
         sample = learning.sample(np.concatenate([fit[first], fit[~first]]))
         mapped = np.arange(len(images)) if len(images) < ALL_MAPPED_BELOW else calibrating
         others = np.setdiff1d(mapped, sample)
-        with progress("Learning normal patches", len(sample) + len(others)) as advance:
+        bad = self.sets.tests[BAD].load().images if BAD in self.sets.tests else None
+        total = len(sample) + len(others) + len(bad or ())
+        with progress("Learning normal patches", total) as advance:
             strays = learning.fit(detector, sample, self.tpr if self.trim else None, advance)
+            lift = learning.match(bad, sample, self.tpr, advance) if bad else None
             learning.map(others, advance)
-        return learning, strays
+        return learning, strays, lift
+
+    def lifts(self) -> dict[str, Lift]:
+        lift = self.fit_patches().read_json(TRAINING)["lift"]
+        return super().lifts() | ({"patches": Lift(**lift)} if lift else {})
 
     def inspector(self) -> Inspector:
         """The fitted patch detector, with all else that makes heatmaps and joined scores."""
@@ -127,10 +142,13 @@ class PatchFitting(Fitting):
         rows = artifact.read_json(TRAINING)["mapped"]
         return dict(zip(rows, read_heatmaps(artifact.read_table(MAPS)), strict=True))
 
+    def training_patch_scores(self) -> np.ndarray:
+        """(N,) the scores of `training_heatmaps`, and NaN for the other images."""
+        maps, rows = self.training_heatmaps(), range(len(self.training_images()))
+        return np.array([maps[row].score if row in maps else np.nan for row in rows])
+
     def training_scores(self) -> np.ndarray:
-        whole, maps = super().training_scores(), self.training_heatmaps()
-        patches = [maps[row].score if row in maps else np.nan for row in range(len(whole))]
-        return self.inspector().join(whole, np.array(patches))
+        return self.inspector().join(super().training_scores(), self.training_patch_scores())
 
     def heatmaps(self, images: FeatureSet, progress: Progress = silent) -> list[Heatmap]:
         """One for each readable image of a set. They are made once, and stored."""

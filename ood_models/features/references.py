@@ -19,6 +19,7 @@ from ood_models.networks.network import Network
 from ood_models.storage.artifact import Artifact, make_key
 
 ID = "id"  # the name of the in-distribution test set
+BAD = "bad"  # and of a fit's known bad images
 _loading = threading.Lock()
 
 

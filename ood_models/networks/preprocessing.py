@@ -93,7 +93,7 @@ class Preprocessing:
         def decoded() -> Iterator[np.ndarray]:
             for position, image in enumerate(images):
                 try:
-                    yield decode(image, max(self._shape_at(self.scaled_side)), self.pixel_range)
+                    yield decode(image, max(self.shape_at(self.scaled_side)), self.pixel_range)
                 except UnreadableImage as reason:
                     failures[position] = UnreadableImage(str(reason))
                     yield np.zeros((1, 1, 3), np.uint8)
@@ -125,9 +125,9 @@ class Preprocessing:
         if self.interpolation == "dct" and small and not self.width:
             return _dct_enlarge(images, side)
         mode = InterpolationMode(self.interpolation.replace("dct", "bicubic"))
-        return transforms.resize(images, self._shape_at(side), mode)
+        return transforms.resize(images, self.shape_at(side), mode)
 
-    def _shape_at(self, height: int) -> list[int]:
+    def shape_at(self, height: int) -> list[int]:
         """[height, width] at this height and the input's aspect ratio."""
         return [round(each * height / self.size) for each in self.shape]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ood_models.patches.base import CELLS_AT_ONCE, PatchDetector, State
+from ood_models.patches.base import CELLS_AT_ONCE, OWNERS, PatchDetector, State
 from ood_models.patches.spool import Spool
 
 ROUNDS = 8
@@ -62,7 +62,17 @@ class PatchBank(PatchDetector):
         bank, owners = coreset(grids, self.size, seed)
         halves = bank[:, :SEARCH_DIMENSIONS].square().sum(1) / 2
         fold_of = torch.tensor(folds)[owners].to(bank.device)
-        return lambda fold: {"bank": bank, "halves": halves.masked_fill(fold_of == fold, FAR)}
+        kept = {"bank": bank, OWNERS: owners.to(bank.device)}
+        return lambda fold: kept | {"halves": halves.masked_fill(fold_of == fold, FAR)}
+
+    def keep(self, rows: torch.Tensor) -> None:
+        """Drop the bank's patches outside this mask."""
+        self.state = self.state | {k: self.state[k][rows] for k in ("bank", OWNERS, "halves")}
+
+    @staticmethod
+    def solve(matrices: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+        """(N, k) solutions of N positive definite systems."""
+        return torch.linalg.solve_ex(matrices, vectors).result
 
     def _residuals(self, patches: torch.Tensor) -> torch.Tensor:
         bank, halves = self.state["bank"], self.state["halves"]
@@ -73,7 +83,8 @@ class PatchBank(PatchDetector):
         offsets = bank.index_select(0, near.flatten()).unflatten(0, near.shape)
         offsets -= patches[:, None]
         gram = offsets @ offsets.mT
-        diagonal = gram.diagonal(0, 1, 2)
-        diagonal += RIDGE * diagonal.mean(1, keepdim=True) + 1e-6
-        weights = torch.linalg.solve_ex(gram, torch.ones_like(diagonal)).result
+        eye = torch.eye(near.shape[1], device=gram.device)
+        diagonal = (gram * eye).sum(2)
+        ridge = RIDGE * diagonal.mean(1) + 1e-6
+        weights = self.solve(gram + ridge[:, None, None] * eye, torch.ones_like(diagonal))
         return -((weights / weights.sum(1, keepdim=True))[:, None] @ offsets)[:, 0]

@@ -14,9 +14,11 @@ from ood_models.errors import UserError
 from ood_models.patches.spool import Spool
 
 State = dict[str, torch.Tensor]
+OWNERS = "owners"  # in the state of a detector that knows the image of each of its patches
 EVERY_FOLD = -1  # in place of the fold to leave out
 CELLS_AT_ONCE = 1024
 SHRINKAGE = 0.3
+ADDED_SHARE = 1 / 4  # of further images' patches, so that their unusual ones are drawn
 BLUR, BASELINE_BLUR = 0.7, 1.0  # in cells
 
 
@@ -30,6 +32,7 @@ class PatchDetector(ABC):
     """
 
     dimensions: int = 512
+    size: int = 1  # how many patches or means stand for the normal ones
 
     def __post_init__(self) -> None:
         self.state: State = {}
@@ -50,6 +53,10 @@ class PatchDetector(ABC):
     @abstractmethod
     def _residuals(self, patches: torch.Tensor) -> torch.Tensor:
         """(N, d) differences between patch features and what normal ones make of them."""
+
+    def to(self, device: str) -> None:
+        """Move the fitted arrays."""
+        self.state = {name: each.to(device) for name, each in self.state.items()}
 
     def fit_projection(self, grids: Sequence[torch.Tensor]) -> None:
         """Find the principal components of a few (rows, columns, any width) grids."""
@@ -74,7 +81,7 @@ class PatchDetector(ABC):
         fitted = {fold: replace(self) for fold in {EVERY_FOLD, *folds}}
         for fold, each in fitted.items():
             each.state = self.state | learned(fold)
-        residuals = Spool(fitted[f]._grid_residuals(g) for g, f in zip(grids, folds, strict=True))
+        residuals = Spool(fitted[f].residuals(g) for g, f in zip(grids, folds, strict=True))
         scatters = (rows.T @ rows / len(rows) for rows in (r.flatten(0, 1) for r in residuals))
         for fold, covariance in _means_without(scatters, folds).items():
             fitted[fold].state["whitening"] = _whitening(covariance)
@@ -86,9 +93,34 @@ class PatchDetector(ABC):
 
     def score(self, grid: torch.Tensor) -> np.ndarray:
         """(rows, columns) scores of a projected grid. Normal patches score about 0."""
-        return self._excess(self._lengths(self._grid_residuals(grid)))
+        residuals = self.residuals(grid)
+        scores = self._excess(self._lengths(residuals))
+        if "filters" not in self.state:
+            return scores
+        scale, offset = self.state["lift"].tolist()
+        return np.maximum(scores, scale * likeness(residuals, self.state["filters"]) + offset)
 
-    def _grid_residuals(self, grid: torch.Tensor) -> torch.Tensor:
+    def filters(self, residuals: torch.Tensor) -> torch.Tensor:
+        """(d, N) filters, each of which measures whitened residuals along one of these (N, d)."""
+        whitening = self.state["whitening"]
+        return whitening @ functional.normalize(residuals @ whitening).T
+
+    def extended(self, grids: Spool, folds: Sequence[int], seed: int) -> dict[int, Self]:
+        """This fitted detector with more normal images' patches: of all, and without each fold.
+
+        The whitening and the usual lengths stay, so earlier images' scores keep their meaning.
+        """
+        patches = sum(shape[:2].numel() for shape in grids.shapes)
+        size = max(1, min(self.size, int(ADDED_SHARE * patches)))
+        learned = replace(self, size=size)._learn(grids, folds, seed)
+        fitted = {fold: replace(self) for fold in {EVERY_FOLD, *folds}}
+        for fold, each in fitted.items():
+            joined = {k: torch.cat([self.state[k], v]) for k, v in learned(fold).items()}
+            each.state = self.state | joined
+        return fitted
+
+    def residuals(self, grid: torch.Tensor) -> torch.Tensor:
+        """What normal patches leave unexplained of a projected grid, in its shape."""
         parts = grid.flatten(0, 1).split(CELLS_AT_ONCE)
         return torch.cat([self._residuals(each) for each in parts]).view(grid.shape)
 
@@ -97,7 +129,16 @@ class PatchDetector(ABC):
 
     def _excess(self, lengths: torch.Tensor) -> np.ndarray:
         excess = lengths - _resized(self.state["baseline"], lengths.shape)
-        return ndimage.gaussian_filter(excess.numpy(force=True), BLUR, mode="constant")
+        return _blurred(excess)
+
+
+def likeness(residuals: torch.Tensor, filters: torch.Tensor) -> np.ndarray:
+    """(rows, columns) how far a grid's residuals point along any of a known defect's."""
+    return _blurred((residuals @ filters).amax(-1))
+
+
+def _blurred(cells: torch.Tensor) -> np.ndarray:
+    return ndimage.gaussian_filter(cells.numpy(force=True), BLUR, mode="constant")
 
 
 def _means_without(values: Iterable[torch.Tensor], folds: Sequence[int]) -> dict[int, torch.Tensor]:

@@ -35,7 +35,7 @@ class PatchGaussians(PatchDetector):
 def _k_means(patches: torch.Tensor, most: int) -> torch.Tensor:
     """At most `most` means of (N, d) patches, after a few of Lloyd's iterations."""
     means = patches[evenly_spaced(len(patches), most)]
-    for _ in range(ITERATIONS):
+    for _ in range(ITERATIONS if len(patches) else 0):
         nearest = _nearest(patches, means)
         counts = nearest.bincount(minlength=len(means))
         sums = torch.zeros_like(means).index_add_(0, nearest, patches)

@@ -18,6 +18,11 @@ LEVELS = (0.7, 1.0, 1.5, 2.5)
 COLOURS = ((255, 230, 0, 0), (255, 200, 0, 100), (255, 90, 0, 140), (225, 0, 30, 160))
 
 
+def pool(cells: np.ndarray) -> float:
+    """An image's score: the mean of its highest few cells, however large it is."""
+    return float(np.sort(cells, axis=None)[-WORST_CELLS:].mean())
+
+
 @dataclass(frozen=True, eq=False)
 class Heatmap:
     """(rows, columns) `cells` over a view. 0 is usual, and one normal image in twenty reaches 1."""
@@ -28,8 +33,7 @@ class Heatmap:
 
     @property
     def score(self) -> float:
-        """The mean of the highest few cells, however large the image."""
-        return float(np.sort(self.cells, axis=None)[-WORST_CELLS:].mean())
+        return pool(self.cells)
 
     def pixels(self, shape: tuple[int, int] | None = None) -> np.ndarray:
         """A float32 array of this height and width, or the image's. It is 0 outside the view."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from safetensors.torch import load, save
@@ -10,6 +10,7 @@ from safetensors.torch import load, save
 from ood_models.data.decoding.decode import UnreadableImage
 from ood_models.data.imageset import Encoded
 from ood_models.errors import unknown_name
+from ood_models.evaluation.metrics import median_and_spread
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
 from ood_models.patches.bank import PatchBank
@@ -47,17 +48,16 @@ class Join:
 
     @classmethod
     def of(cls, whole: np.ndarray, patches: np.ndarray, weight: float) -> Self:
-        """From the (N,) scores of held-out normal images, by quartiles, as some may be strays."""
-        low, middle, high = np.quantile([whole, patches], [0.25, 0.5, 0.75], axis=1)
-        return cls(middle.tolist(), ((high - low) / 1.349).clip(1e-6).tolist(), weight)
+        """From the (N,) scores of held-out normal images."""
+        return cls(*median_and_spread(np.stack([whole, patches])), weight)
 
     def __call__(self, whole: np.ndarray, patches: np.ndarray) -> np.ndarray:
         """(N,) joined scores. Where `patches` is NaN, the whole image's score stands alone."""
         first, second = ((np.stack([whole, patches], 1) - self.centres) / self.spreads).T
-        return np.fmax(_lessened(first, 1 / self.weight), _lessened(second, self.weight))
+        return np.fmax(lessened(first, 1 / self.weight), lessened(second, self.weight))
 
 
-def _lessened(scores: np.ndarray, weight: float) -> np.ndarray:
+def lessened(scores: Any, weight: float) -> Any:
     """For a weight below 1, standard scores drawn towards −3, so that only the highest count."""
     return (scores + 3) * min(weight, 1) - 3
 
@@ -74,7 +74,7 @@ class Inspector:
 
     def encoder(self, network: Network, runtime: Runtime) -> GridEncoder:
         """The encoder that `heatmaps` takes. The detector moves to its device."""
-        self.detector.state = {k: v.to(runtime.device) for k, v in self.detector.state.items()}
+        self.detector.to(runtime.device)
         return GridEncoder(network, runtime, self.view, self.detector.readout)
 
     def heatmaps(

@@ -25,7 +25,8 @@ class Tiling:
     cells: int
 
     @property
-    def _step(self) -> int:
+    def step(self) -> int:
+        """The cells from one tile to the next."""
         return max(1, min(int(STEP * self.cells), self.cells - 1))
 
     def grid(self, shape: tuple[int, int]) -> tuple[int, int]:
@@ -38,7 +39,7 @@ class Tiling:
 
     def _covered(self, length: float) -> int:
         """How many cells the tiles for this length can span."""
-        return self.cells + self._step * (tile_count(length, self._step / self.cells) - 1)
+        return self.cells + self.step * (tile_count(length, self.step / self.cells) - 1)
 
     def pixels(self, cells: int) -> int:
         """How many pixels this many cells span."""
@@ -46,7 +47,7 @@ class Tiling:
 
     def _starts(self, length: int) -> list[int]:
         """The first cells of evenly spread tiles along a side of `length` cells."""
-        count = math.ceil((length - self.cells) / self._step) + 1
+        count = math.ceil((length - self.cells) / self.step) + 1
         return np.linspace(0, length - self.cells, count).round().astype(int).tolist()
 
     def features(

@@ -10,9 +10,9 @@ from ood_models.features.references import ImageLists
 from ood_models.inference.runtime import Hardware
 from ood_models.networks.network import Network
 from ood_models.progress import Progress, silent
-from ood_models.settings import Settings
+from ood_models.settings import Options
 
-S = TypeVar("S", bound=Settings, covariant=True)
+S = TypeVar("S", bound=Options, covariant=True)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ood_models.networks.network import Network
 from ood_models.networks.preprocessing import CIFAR_SIZED, Preprocessing
 from ood_models.networks.resolve import random_network, resolve_network, untrained_network
 from ood_models.plans.base import Environment
-from ood_models.settings import ClassifierSettings, MethodSettings, Settings, flag
+from ood_models.settings import ClassifierSettings, MethodSettings, NetworkSettings, flag
 from ood_models.settings.methods import Arm
 from ood_models.settings.recipes import Recipe, Scale
 from ood_models.training.job import check_job
@@ -124,7 +124,7 @@ def scale_of(images: ImageSet) -> Scale:
 
 
 def starting_network(
-    settings: Settings,
+    settings: NetworkSettings,
     arch: str | None,
     train: ImageSet,
     seed: int,
@@ -144,7 +144,7 @@ def starting_network(
     return replace(network, preprocessing=_as_asked(network.preprocessing, settings, train))
 
 
-def _as_asked(steps: Preprocessing, settings: Settings, train: ImageSet) -> Preprocessing:
+def _as_asked(steps: Preprocessing, settings: NetworkSettings, train: ImageSet) -> Preprocessing:
     """With the user's interpolation, and a pixel range: the user's, the network's or `train`'s."""
     if settings.interpolation != "auto":
         steps = replace(steps, interpolation=settings.interpolation)

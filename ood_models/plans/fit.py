@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass, replace
 
-from ood_models.data.datasets import TEST, TRAIN, Source, inspection_tests, open_images
+import numpy as np
+
+from ood_models.data.datasets import TEST, TRAIN, Source, inspection_tests, open_images, open_path
+from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.imageset import ImageSet
-from ood_models.data.sources.verdicts import split_ood_and_normal
+from ood_models.data.packs import concatenate
+from ood_models.data.sources.verdicts import is_good, split_ood_and_normal
 from ood_models.data.split import fewest_to_cross_fit, hold_out, make_split
 from ood_models.detectors import check_needs
-from ood_models.errors import UserError
+from ood_models.errors import UserError, list_names
+from ood_models.evaluation.lift import FEWEST_BAD, MOST_BAD
 from ood_models.evaluation.patch_fitting import PatchPlan
+from ood_models.features.references import BAD
 from ood_models.networks.network import Network
 from ood_models.plans import choices
 from ood_models.plans.base import Environment, Plan
@@ -44,13 +50,13 @@ def plan_fit(settings: FitSettings, source: Source, here: Environment) -> FitPla
     if not ood and (own := inspection_tests(source)):
         sources, ood = {"test": source}, {"test": own.first_per_class(settings.test_per_class)}
     plan = plan_detector(settings, train, held_out, here)
-    lists = filter(None, (plan.images.train, plan.images.held_out))
+    tests = dict(plan.images.tests)
+    lists = filter(None, (plan.images.train, plan.images.held_out, *tests.values()))
     known = {name for each in lists for name in ImageSet.load(each).digests}
-    tests = {}
     notes = choices.label_leak(plan.network, ood) + choices.notes_on(plan.network, *ood.values())
     for name, images in ood.items():
         if seen := len(images) - len(fresh := images.without(known)):
-            notes.append(f"{seen:,} images of {name} are training images, and are left out.")
+            notes.append(f"{seen:,} images of {name} were fitted on, and are left out.")
         parts = split_ood_and_normal(
             fresh, train.classes, sources[name].path.is_relative_to(source.path)
         )
@@ -67,10 +73,14 @@ def plan_detector(
     held_out: ImageSet | None,
     here: Environment,
     network: Network | None = None,
+    bad: ImageSet | None = None,
 ) -> FitPlan:
-    """Choose the network and the detector. A saved detector's `network` replaces the settings'."""
+    """Choose the network and the detector. Any `network` and `bad` replace the settings'."""
     seed, tpr = settings.seed[0], settings.tpr
     train = train.first_per_class(settings.train_per_class)
+    if bad is None and settings.bad:
+        bad = concatenate([open_path(name, TEST) for name in settings.bad])
+    known_bad = {} if bad is None else {BAD: _known_bad(bad, train, held_out)}
     if held_out is not None:
         held_out = choices.calibration_images(held_out, train, tpr)
     elif settings.arch or (network and network.classes):
@@ -100,7 +110,10 @@ def plan_detector(
     detector = check_needs(spec, head=bool(network.classes))
     if len(train) < (needed := fewest_to_cross_fit(detector.fewest_images)):
         raise UserError(f"{spec} needs {needed} images, and there are {len(train)}.")
-    images, usual = here.lists(train, held_out), not (settings.detector or settings.arch)
+    images, usual = (
+        here.lists(train, held_out, **known_bad),
+        not (settings.detector or settings.arch),
+    )
     patches = plan_patches(settings, train, network, here.hardware, usual)
     facts = {"detector": spec, "train_fingerprint": train.fingerprint}
     return FitPlan(
@@ -110,7 +123,27 @@ def plan_detector(
         network=network,
         images=images,
         facts=facts | (patches.facts if patches else {"patches": "none"}),
-        notes=choices.notes_on(network, train, held_out),
+        notes=choices.notes_on(network, train, held_out, *known_bad.values()),
         detector=spec,
         patches=patches,
     )
+
+
+def _known_bad(bad: ImageSet, *normal: ImageSet | None) -> ImageSet:
+    """Check the images of --bad, and keep one of any copies."""
+    digests = {name for each in normal if each for name in each.digests}
+    wrong = np.array(list(map(is_good, bad.classes)))[bad.labels] & (len(bad.classes) > 1)
+    if (wrong := wrong | np.isin(bad.digests, list(digests))).any():
+        raise UserError(f"--bad has images that are also normal: {list_names(bad.ids[wrong], 3)}.")
+    bad = bad.take(np.sort(np.unique(bad.digests, return_index=True)[1]))
+    if not FEWEST_BAD <= len(bad) <= MOST_BAD:
+        raise UserError(
+            f"--bad takes {FEWEST_BAD} to {MOST_BAD} distinct images, not {len(bad):,}: each is "
+            "tested against the others."
+        )
+    for name, data in zip(bad.ids, bad.encoded(), strict=True):
+        try:
+            decode(data)
+        except UnreadableImage as reason:
+            raise UserError(f"{name}, in --bad, is unreadable: {reason}.") from None
+    return bad

@@ -1,6 +1,7 @@
 """How a detector fitted on the user's images behaves, and which of those images look wrong."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
         "fitted_images": fitted,
         "calibration_images": len(calibration.scores),
         "classes": classes,
+        "known_bad": {part: asdict(lift) for part, lift in fitting.lifts().items()},
         "normal": [_rate(name, each.flagged, "false_alarms") for name, each in fresh.items()],
         "ood": [
             _rate(name, each.flagged, "caught")
@@ -107,10 +109,11 @@ def _expected(
 
 
 def _notes(fitting: Fitting, classes: list[dict[str, Any]]) -> Iterator[str]:
-    """What was chosen for patches, and done about near-copies, strays and rare classes."""
+    """What was chosen for patches, and done about bad images, copies, strays and rare classes."""
     normal = fitting.normal_set()
     if isinstance(fitting, PatchFitting):
         yield f"{fitting.inspector()} --patches none turns that off."
+    yield from (lift.note(part) for part, lift in fitting.lifts().items())
     if copies := len(normal.groups) - len(set(normal.groups)):
         yield (
             f"{copies:,} images are very like another, or in its group. A group stays on one side "

@@ -1,7 +1,7 @@
 """Score many files into one table, a chunk at a time, so that an interrupted run continues."""
 
-import csv
 import heapq
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -12,24 +12,26 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from safetensors.numpy import load, save
 
-from ood_models.batching import batched_indices
+from ood_models.batching import batched_indices, evenly_spaced
 from ood_models.data.datasets import read_path
 from ood_models.data.imageset import ImageSet
 from ood_models.errors import UserError, list_names
+from ood_models.evaluation.drift import MOST_ROWS
 from ood_models.patches.heatmap import BOX, Heatmap, heatmaps_bytes, read_heatmaps
 from ood_models.progress import Progress, silent
-from ood_models.reports.tables import FORMULA_STARTS, escape_formula
+from ood_models.reports.table_files import check_table, write_table
 from ood_models.serving.maps import MapFolder
 from ood_models.serving.saved_detector import Row, SavedDetector
 from ood_models.settings import ScoreSettings
-from ood_models.storage.artifact import Artifact, json_bytes, make_key
+from ood_models.storage.artifact import FORMAT, Artifact, json_bytes, make_key
 from ood_models.storage.destination import explain_write_errors, staging
 
 CHUNK, GALLERY_SIZE, MAX_UNREADABLE_NOTES = 256, 24, 20
 COLUMNS = ["path", "score", "p_value", "is_ood", "error"]  # then any class, and any box
-HEATMAPS = "heatmaps.parquet"
+HEATMAPS, SAMPLE = "heatmaps.parquet", "sample.safetensors"
+DRIFT_NOTED = 0.01
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,11 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     """
     detector = SavedDetector.load(settings.detector, settings.trust_code)
     precision = settings.precision or detector.precision
-    detector = replace(
-        detector, tpr=settings.tpr or detector.tpr, device=settings.device, precision=precision
-    )
-    threshold, out = detector.calibration.threshold(detector.tpr), _check_output(settings.out)
+    if precision != detector.precision:  # Its features would all seem to have drifted.
+        detector = replace(detector, precision=precision, images=None)
+    detector = replace(detector, tpr=settings.tpr or detector.tpr, device=settings.device)
+    threshold = detector.calibration.threshold(detector.tpr)
+    out = check_table(settings.out, "scores", COLUMNS, optional=("class", *BOX))
     if absent := [path for path in settings.paths if not os.path.lexists(Path(path).expanduser())]:
         raise UserError(f"There is no file or folder at: {list_names(absent)}.")
     sets = [read_path(Path(path)) for path in settings.paths]
@@ -78,7 +81,7 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
     schema = pa.schema({"path": "string"} | detector.columns)
     with staging(out) as work:
         keeps_heatmaps = bool(settings.gallery and detector.inspector)
-        key = detector.key, maps, keeps_heatmaps
+        key = FORMAT, detector.key, maps, keeps_heatmaps
         chunks = [
             Chunk(images, rows, Artifact.at(work) / make_key(key, _file_state(images.take(rows))))
             for images in sets
@@ -86,10 +89,12 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
         ]
         todo = [chunk for chunk in chunks if not chunk.artifact.exists()]
         with explain_write_errors(out, *[maps.folder] if maps else []):
-            _score_all(detector, todo, schema, maps, keeps_heatmaps, progress)
-            _write_out(map(Chunk.scored, chunks), schema, work / "whole", out)
+            share = MOST_ROWS / sum(map(len, sets))
+            _score_all(detector, todo, schema, maps, keeps_heatmaps, share, progress)
+        write_table(map(Chunk.scored, chunks), schema, work, out)
 
         summary = _summary(chunks, [note for images in sets for note in images.notes])
+        summary |= _drift(detector, chunks, summary["notes"])
         summary |= {"threshold": threshold, "tpr": detector.tpr, "output": str(out)}
         summary |= {"maps": maps.folder} if maps else {}
         summary["scored_now"] = sum(len(chunk.rows) for chunk in todo)
@@ -98,23 +103,6 @@ def score_files(settings: ScoreSettings, store: str, progress: Progress = silent
                 unusual = _most_unusual(chunks)
                 summary["report"] = gallery.write(summary["headline"], unusual, store, progress)
     return summary
-
-
-def _check_output(name: str) -> Path:
-    """The absolute output path. Refuses to replace all but an empty file or a table of scores."""
-    out = Path(name).expanduser().absolute()
-    if out.suffix.lower() not in (".csv", ".parquet"):
-        raise UserError(f"--out must name a .csv or .parquet file, not {name!r}.")
-    if out.exists() and not (out.is_file() and not out.stat().st_size):
-        columns: list[str] = []
-        with suppress(OSError, ValueError), out.open("rb") as file:
-            if out.suffix.lower() == ".csv":
-                columns = file.readline(200).decode().strip().split(",")
-            else:
-                columns = pq.read_schema(file).names
-        if [name for name in columns if name not in ("class", *BOX)] != COLUMNS:
-            raise UserError(f"{out} exists and is not a table of scores. Name another file.")
-    return out
 
 
 def _file_state(images: ImageSet) -> list[Any]:
@@ -133,9 +121,13 @@ def _score_all(
     schema: pa.Schema,
     maps: MapFolder | None,
     keeps_heatmaps: bool,
+    share: float,
     progress: Progress,
 ) -> None:
-    """Score the chunks in one pass, saving each one's rows as soon as it is complete."""
+    """Score the chunks in one pass, saving each one's rows as soon as it is complete.
+
+    A `share` of its embeddings is saved with them, for the test of drift.
+    """
     wanted: dict[ImageSet, list[int]] = {}
     for chunk in todo:
         wanted.setdefault(chunk.images, []).extend(chunk.rows.tolist())
@@ -147,8 +139,10 @@ def _score_all(
     pixel_range = detector.networks[0].preprocessing.pixel_range
     with progress("Scoring", total) as advance, closing(detector.results(encoded)) as results:
         for chunk in todo:
-            rows, kept = [], []
-            for number, (row, heatmap), data in zip(chunk.rows, results, again, strict=False):
+            rows, kept, embeddings = [], [], []
+            for number, result, data in zip(chunk.rows, results, again, strict=False):
+                row, heatmap, embedding = result
+                embeddings += [] if embedding is None else [embedding]
                 rows.append(dict.fromkeys(schema.names) | row | {"path": chunk.images.ids[number]})
                 if maps and heatmap and data:
                     maps.write(chunk.images, number, data, heatmap, pixel_range)
@@ -156,24 +150,9 @@ def _score_all(
                     kept.append(heatmap)
                 advance(1)
             more = {HEATMAPS: heatmaps_bytes(kept)} if kept else {}
+            sample = evenly_spaced(len(embeddings), math.ceil(share * len(embeddings)))
+            more[SAMPLE] = save({"embeddings": np.array(embeddings)[sample]})
             chunk.artifact.write({"scored.json": json_bytes(rows)} | more)
-
-
-def _write_out(parts: Iterable[list[Row]], schema: pa.Schema, unfinished: Path, out: Path) -> None:
-    """Write the rows to `unfinished` as Parquet or CSV, then move that file to `out`."""
-    if out.suffix.lower() == ".parquet":
-        with pq.ParquetWriter(unfinished, schema) as parquet:
-            for rows in parts:
-                parquet.write_table(pa.Table.from_pylist(rows, schema))
-    else:
-        with unfinished.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(schema.names)
-            for path, *rest in (row.values() for rows in parts for row in rows):
-                # A spreadsheet would run =x.png as a formula; ./=x.png is the same file.
-                formula = path.lstrip().startswith(FORMULA_STARTS)
-                writer.writerow([f"./{path}" if formula else path, *map(escape_formula, rest)])
-    unfinished.replace(out)
 
 
 def _scored_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[Row, Chunk, int]]:
@@ -188,6 +167,17 @@ def _most_unusual(chunks: list[Chunk]) -> list[tuple[Row, ImageSet, list[Heatmap
     scored = (each for each in _scored_rows(chunks) if each[0]["error"] is None)
     top = heapq.nlargest(GALLERY_SIZE, scored, key=lambda each: each[0]["score"])
     return [(row, chunk.images.take(chunk.rows[[at]]), chunk.heatmap(at)) for row, chunk, at in top]
+
+
+def _drift(detector: SavedDetector, chunks: list[Chunk], notes: list[str]) -> dict[str, Any]:
+    """`drift_p`, which is None if no image was readable, and `notes` with one if it is low."""
+    scores = [row["score"] for row, _, _ in _scored_rows(chunks) if row["error"] is None]
+    if not scores:
+        return {"drift_p": None}
+    samples = (load(chunk.artifact.read(SAMPLE))["embeddings"] for chunk in chunks)
+    p = detector.drift(np.array(scores), np.vstack([each for each in samples if len(each)]))
+    note = f"Drift: the batch as a whole differs from the normal images (p = {p:.2g})."
+    return {"drift_p": p, "notes": notes + [note] * (p <= DRIFT_NOTED)}
 
 
 def _summary(chunks: list[Chunk], input_notes: list[str]) -> dict[str, Any]:

@@ -2,18 +2,25 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
+
+import numpy as np
 
 from ood_models.batching import evenly_spaced
 from ood_models.data.imageset import ImageSet
-from ood_models.detectors import make_detector
+from ood_models.detectors import load_detector
+from ood_models.detectors.knn import MAX_BANK_ROWS
 from ood_models.errors import UserError, list_names, unknown_name
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.patch_fitting import PatchFitting
 from ood_models.features.readouts import make_readout
+from ood_models.features.references import BAD
 from ood_models.networks.network import Network
 from ood_models.patches.inspector import Inspector
+from ood_models.serving.normal_images import NormalImages
 from ood_models.serving.saved_detector import SavedDetector
 from ood_models.settings.specs import UserCode, absolute, code_version, require_trust
 from ood_models.storage.artifact import Artifact, MissingArtifact, json_bytes
@@ -53,7 +60,7 @@ def from_record(
     require_trust(code := UserCode.parse(spec), trust_code or named)
     if code_version(spec) != fitted["code_version"]:
         raise UserError(f"{spec} has changed since the run. Run it again, and export that run.")
-    detector = make_detector(spec).load(Artifact(store, fitted["state"]))
+    detector = load_detector(spec, Artifact(store, fitted["state"]))
     require_trust(UserCode.parse(detector.readout), trust_code or (named and bool(code)))
     images = ImageSet.load(Artifact(store, fitted["images"]))
     if fitted["normal"] is not None:
@@ -66,11 +73,35 @@ def from_record(
         fitted["tpr"],
         networks,
         fitted["precision"],
-        [(images.files[images.sources[row]], int(images.rows[row])) for row in rows],
+        images.take(rows).places,
         inspector=Inspector.load(Artifact(store, fitted["patches"]))
         if "patches" in fitted
         else None,
+        origin=origin({name: count for name, count in images.counts().items() if count}),
     )
+
+
+def origin(classes: Mapping[str, int], **more: Any) -> dict[str, Any]:
+    """What `mood info` tells of a detector that is made now, from so many images of each class."""
+    return {"created": datetime.now(UTC).isoformat(timespec="seconds"), "classes": classes} | more
+
+
+def from_fitting(fitting: Fitting) -> SavedDetector:
+    """A detector that was just fitted, with its normal images' features if it holds them anyway."""
+    saved = from_record(record(fitting), fitting.features.images.store, trust_code=True)
+    images, normal = fitting.training_images(), fitting.normal_set()
+    helped = any(lift.helps for lift in fitting.lifts().values())
+    bad = fitting.sets.tests[BAD].load().images.digests.tolist() if helped else []
+    counts = {name: count for name, count in images.counts().items() if count}
+    saved = replace(saved, origin=origin(counts, known_bad=bad))
+    holds_features = saved.inspector or "bank" in saved.detector.state
+    small = len(images) <= MAX_BANK_ROWS and isinstance(normal.features.embeddings, np.ndarray)
+    if fitting.sets.held_out or not (holds_features and small):
+        return saved
+    kept = NormalImages.of(images, normal.features.embeddings, fitting.seed, fitting.trim)
+    if isinstance(fitting, PatchFitting):
+        kept = replace(kept, patch_scores=fitting.training_patch_scores())
+    return replace(saved, images=replace(kept, groups=normal.groups))
 
 
 def export(

@@ -1,23 +1,25 @@
 """A detector with all that it takes to score an image, and the folder that stores it."""
 
+import pkgutil
 import shutil
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ood_models.data.decoding.decode import UnreadableImage
-from ood_models.data.imageset import Encoded
-from ood_models.detectors import Detector, make_detector
+from ood_models.data.imageset import Encoded, Place
+from ood_models.detectors import Detector, load_detector
 from ood_models.errors import UserError, list_names
 from ood_models.evaluation.calibration import Calibration
 from ood_models.evaluation.diagnostics import predicted
+from ood_models.evaluation.drift import drift_p
 from ood_models.features import extraction
 from ood_models.features.embeddings import Features, Head
 from ood_models.inference.encoder import Encoder
@@ -27,6 +29,7 @@ from ood_models.networks.network import Network
 from ood_models.patches.grids import GridEncoder
 from ood_models.patches.heatmap import BOX, Heatmap
 from ood_models.patches.inspector import Inspector
+from ood_models.serving.normal_images import NormalImages
 from ood_models.settings.specs import UserCode, require_trust
 from ood_models.storage.artifact import MANIFEST, Artifact, checksum, json_bytes, make_key
 from ood_models.storage.destination import folder_path, new_folder
@@ -42,13 +45,21 @@ PARTS = (
     "network-1",
     "code",
     "patches",
+    "images",
 )
+REGISTRY = "models:/"
 ROWS_AT_ONCE, FEW = 64, 8
 _thread_pools = cache(ThreadpoolController)
 
 Row = dict[str, Any]
-Place = tuple[str, int]
-"""An image's file, and its row there if that is Parquet."""
+
+
+class Result(NamedTuple):
+    """An image's row and, if it is readable, its embedding and any heatmap."""
+
+    row: Row
+    heatmap: Heatmap | None = None
+    embedding: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +75,8 @@ class SavedDetector:
     normal: list[Place] = field(default_factory=list)  # where some training images were
     device: str = "auto"
     inspector: Inspector | None = None  # if it scores patches too
+    images: NormalImages | None = None  # if it can be updated
+    origin: dict[str, Any] = field(default_factory=dict)  # when, from what, and any `parent`
 
     @property
     def columns(self) -> dict[str, str]:
@@ -87,6 +100,11 @@ class SavedDetector:
         return make_key(extraction.VERSION, fitted, networks, self.precision, *patches)
 
     @property
+    def id(self) -> str:
+        """A short name for what was fitted, which stays the same wherever it is copied."""
+        return make_key(checksum(self.calibration.scores.tobytes()), self.spec)[:12]
+
+    @property
     def runs_code(self) -> bool:
         """Whether its detector or a network is the user's own Python code."""
         factories = (user_factory(each.architecture) for each in self.networks)
@@ -101,9 +119,37 @@ class SavedDetector:
         ]
 
     @cached_property
-    def _grid_encoder(self) -> GridEncoder:
+    def grid_encoder(self) -> GridEncoder:
+        """What reads its patches, built on first use."""
         runtime = choose_runtime(self.device, self.precision)
         return self.require_inspector().encoder(self.networks[0], runtime)
+
+    def seen(self) -> list[str]:
+        """The digests of the images that it is known to have been fitted on, normal or bad."""
+        return [*(self.images.digests if self.images else ()), *self.origin.get("known_bad", ())]
+
+    def embed(
+        self, images: Iterable[Encoded]
+    ) -> Generator[np.ndarray | UnreadableImage, None, None]:
+        """For each image, what the first network makes of it, or why it has nothing."""
+        return self._loaded[0][0].embed(images)
+
+    def features(self, *embeddings: Sequence[np.ndarray] | np.ndarray) -> Features:
+        """From each network's embeddings, the unlabelled features that its detector takes."""
+        name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
+        first, *second = (
+            Features(np.array(rows), np.zeros(len(rows), int), name, head)
+            for rows, (_, head) in zip(embeddings, self._loaded, strict=False)
+        )
+        return replace(first, second=second[0] if second else None)
+
+    def drift(self, scores: np.ndarray, embeddings: np.ndarray) -> float:
+        """The p-value that a batch with these scores, and a sample of its embeddings, is usual."""
+        images, runtime = self.images, choose_runtime(self.device, self.precision)
+        # Another arithmetic shifts every embedding alike, which a large batch would show.
+        alike = runtime.effective_precision(self.networks[0]) == self.precision
+        normal = images.embeddings[images.distinct()] if images and alike else None
+        return drift_p(self.calibration.scores, scores, normal, embeddings)
 
     def require_inspector(self) -> Inspector:
         """What makes the heatmaps, or an error that says how to get some."""
@@ -118,19 +164,19 @@ class SavedDetector:
         self, images: Iterable[Encoded]
     ) -> Generator[Heatmap | UnreadableImage, None, None]:
         """For each image, its heatmap or why it has none."""
-        return self.require_inspector().heatmaps(self._grid_encoder, images)
+        return self.require_inspector().heatmaps(self.grid_encoder, images)
 
     def rows(
         self, images: Iterable[Encoded], tpr: float | None = None
     ) -> Generator[Row, None, None]:
         """For each image: score, p_value, is_ood, any class and any box; or else error."""
         with closing(self.results(images, tpr)) as results:
-            yield from (row for row, _ in results)
+            yield from (each.row for each in results)
 
     def results(
         self, images: Iterable[Encoded], tpr: float | None = None
-    ) -> Generator[tuple[Row, Heatmap | None], None, None]:
-        """Each image's row, with its heatmap if it has one."""
+    ) -> Generator[Result, None, None]:
+        """For each image, its row and what lies behind it."""
         self.calibration.threshold(tpr := self.tpr if tpr is None else tpr)  # It may refuse.
         readers: list[Any] = [encoder.embed for encoder, _ in self._loaded]
         readers += [self.heatmaps] if self.inspector else []
@@ -146,28 +192,24 @@ class SavedDetector:
                 ]
                 readable = [each for each, error in zip(batch, errors, strict=True) if not error]
                 judged = self._decide(readable, tpr)
-                yield from (({"error": str(e)}, None) if e else next(judged) for e in errors)
+                yield from (Result({"error": str(e)}) if e else next(judged) for e in errors)
 
-    def _decide(self, outputs: list[tuple[Any, ...]], tpr: float) -> Iterator[tuple[Row, Any]]:
+    def _decide(self, outputs: list[tuple[Any, ...]], tpr: float) -> Iterator[Result]:
         """`results` for readable images, from each one's embeddings and then any heatmap."""
         embedded = [each[: len(self.networks)] for each in outputs]
         maps: list[Any] = [each[-1] if self.inspector else None for each in outputs]
-        name = self.detector.fitted_on[0] if self.detector.fitted_on else ""
-        first, *second = (
-            Features(np.array(rows), np.zeros(len(rows), int), name, head)
-            for rows, (_, head) in zip(zip(*embedded, strict=True), self._loaded, strict=True)
-        )
-        features = replace(first, second=second[0] if second else None)
+        features = self.features(*zip(*embedded, strict=True))
         # Once woken, NumPy's threads spin on the cores that the next few images need.
-        with _thread_pools().limit(limits=1 if len(first) <= FEW else None, user_api="blas"):
+        with _thread_pools().limit(limits=1 if len(features) <= FEW else None, user_api="blas"):
             scores = self.detector.score(features)
             scores = self.inspector.scores(scores, maps) if self.inspector else scores
             columns = self.calibration.decide(scores, features, tpr)
         if self.classes:
             columns["class"] = np.array(self.classes)[predicted(features)]
-        for heatmap, *values in zip(maps, *(c.tolist() for c in columns.values()), strict=True):
+        listed = (each.tolist() for each in columns.values())
+        for heatmap, embedding, *values in zip(maps, features.embeddings, *listed, strict=True):
             row = dict(zip(columns, values, strict=True))
-            yield row | (heatmap.box() if heatmap else {}), heatmap
+            yield Result(row | (heatmap.box() if heatmap else {}), heatmap, embedding)
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the folder. It appears whole, and an old detector stays until then."""
@@ -182,6 +224,8 @@ class SavedDetector:
         self.calibration.save(root / "calibration")
         if self.inspector:
             (root / "patches").write(self.inspector.files())
+        if self.images:
+            self.images.save(root / "images")
         for number, network in enumerate(self.networks):
             own = replace(network, architecture=_with_code(network.architecture, folder, "network"))
             fingerprints.append(
@@ -191,6 +235,8 @@ class SavedDetector:
             "detector": _with_code(self.spec, folder, "detector"),
             "tpr": self.tpr,
             "patches": bool(self.inspector),
+            "images": bool(self.images),
+            "origin": self.origin,
             "precision": self.precision,
             "networks": fingerprints,
             "features_of": [each.fingerprint for each in self.networks],  # for the feature cache
@@ -200,7 +246,7 @@ class SavedDetector:
     @classmethod
     def load(cls, folder: str | Path, trust_code: bool = False) -> Self:
         """Open a saved folder. Without `trust_code`, one that names Python code is refused."""
-        root = Artifact.at(folder)
+        root = Artifact.at(local_folder(folder))
         try:
             about, normal = root.read_json(ABOUT), root.read_json(NORMAL)
             count = len(about["networks"])
@@ -209,10 +255,11 @@ class SavedDetector:
                 raise UserError(f"{folder} holds a network that its detector was not fitted with.")
             require_trust(UserCode.parse(about["detector"]), trust_code)
             spec = _found_code(about["detector"], root, "detector")
-            detector = make_detector(spec).load(root / "state")
+            detector = load_detector(spec, root / "state")
             require_trust(UserCode.parse(detector.readout), trust_code)
             calibration = Calibration.load(root / "calibration")
             inspector = Inspector.load(root / "patches") if about.get("patches") else None
+            images = NormalImages.load(root / "images") if about.get("images") else None
         except OSError as error:
             raise UserError(f"{folder} is not a whole saved detector: {error}.") from error
         for number, network in enumerate(networks):
@@ -223,7 +270,15 @@ class SavedDetector:
             )
         places = [(file, row) for file, row in normal]
         fitted = spec, detector, calibration, about["tpr"], tuple(networks), about["precision"]
-        return cls(*fitted, places, inspector=inspector)
+        return cls(*fitted, places, "auto", inspector, images, about.get("origin", {}))
+
+
+def local_folder(name: str | Path) -> str | Path:
+    """The folder itself or, for `models:/NAME@ALIAS`, a copy from MLflow's registry."""
+    if not str(name).startswith(REGISTRY):
+        return name
+    # By name, since all else here runs without MLflow.
+    return pkgutil.resolve_name("mood.infra.tracking.registry:download")(str(name))
 
 
 def check_destination(folder: str | Path, overwrite: bool) -> Path:

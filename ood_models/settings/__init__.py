@@ -6,6 +6,7 @@ Nothing heavy is imported here, so that `mood --help` stays quick.
 from ood_models.settings.base import (
     DEFAULT_BACKBONE,
     ClassifierSettings,
+    NetworkSettings,
     Options,
     Settings,
     check_tpr,
@@ -20,4 +21,12 @@ from ood_models.settings.experiments import (
     TrainSettings,
     TuneSettings,
 )
-from ood_models.settings.serving import FitSettings, ScoreSettings
+from ood_models.settings.serving import (
+    AuditSettings,
+    EmbedSettings,
+    EvaluateSettings,
+    FitSettings,
+    SavingSettings,
+    ScoreSettings,
+    UpdateSettings,
+)

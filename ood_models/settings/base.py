@@ -69,8 +69,8 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Options):
-    """For the flows that work on a dataset with a network."""
+class NetworkSettings(Options):
+    """For the flows that read a dataset with a network."""
 
     dataset: str = setting(
         "cifar10", "A built-in name, or a folder with train and test as Parquet or class folders."
@@ -88,23 +88,14 @@ class Settings(Options):
     interpolation: Literal["auto", "bicubic", "bilinear", "dct"] = setting(
         "auto", "How images are resized; auto suits the backbone, and is bicubic for a classifier."
     )
-    train_per_class: int | None = setting(None, "Use only each class's first N training images.")
-    test_per_class: int | None = setting(None, "Use only each class's first N test images.")
-    tpr: float = setting(0.95, "The share of normal images that the threshold must keep.")
-    seed: tuple[int, ...] = setting((0,), "Seeds splits and training. Give several for mean ± SD.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "The networks' arithmetic; auto is int8 or 16-bit where the hardware has it."
     )
-    trim: bool = setting(True, "Leave stray training images out of what a detector is fitted on.")
     imagenet: str | None = setting(None, "Your copy of ImageNet-1k or ImageNet-30.")
 
     def __post_init__(self) -> None:
         if self.preset not in self.PRESETS:
             raise unknown_name("preset", self.preset, self.PRESETS)
-        check_tpr(self.tpr)
-        if not self.seed or min(self.seed) < 0:
-            raise UserError("--seed takes whole numbers from 0 up.")
-        self._require_positive("train_per_class", "test_per_class")
         if self.image_size is not None and not re.fullmatch(SIZE, str(self.image_size)):
             raise UserError(f"--image-size is such as 224 or 128x256, not {self.image_size}.")
         ends = self.pixel_range
@@ -124,14 +115,32 @@ class Settings(Options):
             raise UserError("Only your own classifier (--arch, --checkpoint) takes HEIGHTxWIDTH.")
         return self.shape[0] if self.shape else None
 
-    def title(self, name: str, seed: int) -> str:
-        """A run's name, with its seed if there are several."""
-        return name if len(self.seed) == 1 else f"{name} (seed {seed})"
-
     def _require_positive(self, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise UserError(f"{flag(name)} must be above 0, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(NetworkSettings):
+    """For those that also fit or train on it."""
+
+    train_per_class: int | None = setting(None, "Use only each class's first N training images.")
+    test_per_class: int | None = setting(None, "Use only each class's first N test images.")
+    tpr: float = setting(0.95, "The share of normal images that the threshold must keep.")
+    seed: tuple[int, ...] = setting((0,), "Seeds splits and training. Give several for mean ± SD.")
+    trim: bool = setting(True, "Leave stray training images out of what a detector is fitted on.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_tpr(self.tpr)
+        if not self.seed or min(self.seed) < 0:
+            raise UserError("--seed takes whole numbers from 0 up.")
+        self._require_positive("train_per_class", "test_per_class")
+
+    def title(self, name: str, seed: int) -> str:
+        """A run's name, with its seed if there are several."""
+        return name if len(self.seed) == 1 else f"{name} (seed {seed})"
 
 
 @dataclass(frozen=True, kw_only=True)

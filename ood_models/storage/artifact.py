@@ -23,7 +23,7 @@ from pyarrow import fs
 
 from ood_models.errors import UserError
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "manifest.json"
 
 

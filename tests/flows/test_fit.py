@@ -9,13 +9,15 @@ from types import SimpleNamespace
 
 import httpx
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 import running
-from mood.flows.fit import fit, score
-from mood.infra.tracking.mlflow_runs import tracking_uri
-from ood_models import OODDetector
-from ood_models.errors import RateExceeded
+from mood.flows.fit import evaluate, fit, score, update
+from mood.flows.survey import audit, embed
+from mood.infra.tracking.mlflow_runs import client, tracking_uri
+from ood_models import OODDetector, features_of
+from ood_models.errors import RateExceeded, UserError
 from samples import flat_folder, picture
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("services")]
@@ -27,7 +29,8 @@ def made(tmp_path_factory, backbone, services):
     normal, mixed = flat_folder(root / "normal", 0, 60), flat_folder(root / "mixed", 0, 4, first=0)
     (normal / "stray.png").write_bytes(picture(2, 0))
     flat_folder(mixed, 1, 4)
-    summary = fit(normal, out=root / "detector", backbone=backbone, ood=mixed, precision="float32")
+    given = {"backbone": backbone, "ood": mixed, "precision": "float32", "register": "red@served"}
+    summary = fit(normal, out=root / "detector", **given)
     rows = OODDetector.load(summary["output"]).rows(mixed)
     return SimpleNamespace(root=root, normal=normal, mixed=mixed, summary=summary, rows=rows)
 
@@ -79,10 +82,39 @@ def test_scoring_is_a_flow_too(made, tmp_path):
     assert (tmp_path / "s.parquet").exists()
 
 
+def test_a_registered_detector_is_updated_and_compared_with_its_parent(made, tmp_path):
+    more, ood = flat_folder(tmp_path / "more", 0, 9, first=7000), flat_folder(tmp_path / "b", 2, 3)
+    new = update("models:/red@served", add=more, out=tmp_path / "new", register="red@next")
+    assert (new["registered"], new["parent"]) == ("models:/red/2", made.summary["id"])
+    for name in "models:/red@next", "models:/red/2", "models:/red/latest", new["model_uri"]:
+        assert OODDetector.load(name).info()["id"] == new["id"]
+    with pytest.raises(UserError, match="Cannot find models:/red@other"):
+        OODDetector.load("models:/red@other")
+    fresh = flat_folder(tmp_path / "fresh", 0, 8, first=8000)
+    found = evaluate([made.summary["output"], "models:/red@next"], normal=[fresh, more], ood=ood)
+    assert (found["normal_images"], found["auroc"], len(found["detectors"])) == (8, 1, 2)
+    assert "9 images were fitted on" in found["notes"][0]
+    assert client().get_run(found["mlflow_run_id"]).data.metrics["caught"] == 1
+
+
+def test_a_folder_is_embedded_and_audited(made, backbone, tmp_path):
+    given = {"backbone": backbone, "precision": "float32"}
+    embed(made.mixed, out=tmp_path / "e.parquet", **given)
+    table = pq.read_table(tmp_path / "e.parquet").to_pydict()
+    expected = features_of(table["path"], **given).embeddings
+    assert sum(table["embedding"], []) == pytest.approx(expected.ravel().tolist(), abs=1e-4)  # noqa: RUF017
+    with pytest.raises(UserError, match="not a table of findings"):
+        audit(made.normal, out=tmp_path / "e.parquet", **given)
+    found = audit(made.normal, out=tmp_path / "a.csv", **given)
+    rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert str(made.normal / "stray.png") in [r["path"] for r in rows if r["is_outlier"] == "True"]
+    assert "stray.png" in Path(found["report"]).read_text()
+
+
 def test_the_served_model_scores_as_python_does_and_a_bad_image_fails_alone(made, tmp_path):
     port, scripts = running.unused_port(), Path(running.MOOD).parent
     command = [sys.executable, "-m", "mlflow", "models", "serve", "--env-manager", "local"]
-    command += ["-p", str(port), "-m", made.summary["model_uri"]]
+    command += ["-p", str(port), "-m", "models:/red@served"]
     settings = running.environment(tmp_path, MLFLOW_TRACKING_URI=tracking_uri())
     server = psutil.Popen(command, env=settings | {"PATH": f"{scripts}:{settings['PATH']}"})
 

@@ -23,6 +23,10 @@ from ood_models.data.sources.parquet import has_images, is_parquet, list_parquet
 from ood_models.errors import UserError, list_names
 
 
+class MissingSplit(UserError):
+    """The data is in order, but has no such split."""
+
+
 def list_split(
     root: Path,
     wanted: tuple[str, ...],
@@ -71,12 +75,12 @@ def _listings(
     elif whole and (len(whole.marked) > 1 or (allow_unsplit and not layout.places)):
         yield _use_as_split(whole, name)
     elif root.is_dir():
-        raise UserError(
+        raise MissingSplit(
             f"{root} has no {name} data. It needs {name}.parquet, {name}.csv or {name}/<class>/ "
             "folders."
         )
     else:
-        raise UserError(
+        raise MissingSplit(
             f"{root} is not divided into train and test data. Give it a column named split, or "
             "name the folder that holds both."
         )
@@ -85,7 +89,7 @@ def _listings(
 def _use_as_split(listing: Listing, split: str) -> Listing:
     """Use a whole listing as `split`, which none of its images is marked as. Raises if divided."""
     if len(marked := listing.marked) > 1:
-        raise UserError(
+        raise MissingSplit(
             f"{listing.origin} has no {split} data: its images are marked "
             f"{list_names(mark or 'blank' for mark in marked)}. Mark each as train, val or test."
         )

@@ -34,7 +34,7 @@ def fitted(rows, labels=None, spec="local-mahalanobis", seed=0):
     images = pack_encoded([], "")
     names = np.arange(len(rows)).astype(str).astype(object)
     images = replace(images, ids=names, known_digests=names)
-    normal = NormalSet.of(features(rows, labels), images, 0.95)
+    normal = NormalSet.of(features(rows, labels), images.groups, 0.95)
     detector = normal.fit(make_detector(spec), seed)
     calibration = normal.calibrate(detector, seed)
 

@@ -211,7 +211,7 @@ def test_fresh_images_are_flagged_at_about_the_requested_rate(tmp_path, backbone
     features, random, rates = features_of(images, backbone=backbone), np.random.default_rng(0), []
     for seed in range(60):
         chosen, fresh = np.split(random.permutation(len(images)), [count])
-        normal = NormalSet.of(features.take(chosen), images.take(chosen), 0.95)
+        normal = NormalSet.of(features.take(chosen), images.groups[chosen], 0.95)
         detector = normal.fit(make_detector("mahalanobis"), seed)
         threshold = normal.calibrate(detector, seed).threshold(0.95)
         rates.append(np.mean(detector.score(features.take(fresh)) > threshold))

@@ -63,3 +63,10 @@ def test_a_detector_with_patches_gives_the_scores_and_boxes_that_it_gave():
     good, bad = detector.rows([plate(99, (40, 56)), plate(99, (40, 56), (8, 8, 20, 20))])
     assert (good["score"], bad["score"]) == pytest.approx((-1.675, 62.04), rel=0.02)
     assert (good["is_ood"], bad["box_left"], bad["box_bottom"]) == (False, 6, 21)
+
+
+def test_an_updated_detector_with_known_bad_images_scores_and_is_updated_as_it_was():
+    detector, good = OODDetector.load(FIRST.with_name("4") / "detector"), plate(99, (40, 56))
+    scores = detector.score([good, plate(99, (40, 56), (8, 8, 20, 20))])
+    assert scores == pytest.approx([-0.896, 72.78], rel=0.02)
+    assert detector.update(add=plate(31, (40, 56))).info()["parent"] == "3d913c3a9652"
