@@ -1,6 +1,6 @@
 """`mood audit` beside cleanlab's Datalab, on the same features of data with planted problems.
 
-`--data` has class folders of photographs, and `--outliers` holds images of something else. `--peer`
+`--images` are taken from the labelled `--data`, and `--outliers` holds something else. `--peer`
 is the Python of an environment that has cleanlab[datalab]. Each round plants them anew.
 """
 
@@ -20,7 +20,8 @@ from ood_models.batching import evenly_spaced
 from ood_models.data.datasets import Source, open_splits
 from ood_models.data.decoding.decode import decode
 from ood_models.data.imageset import ImageSet
-from ood_models.data.packs import concatenate
+from ood_models.data.lookalikes import thumbnails
+from ood_models.data.packs import concatenate, pack_encoded
 from ood_models.evaluation.audit import Audit
 from ood_models.features.embeddings import Features
 
@@ -47,21 +48,26 @@ def every_image(path: str) -> ImageSet:
 
 def run(options: Namespace) -> None:
     images, others = every_image(options.data), every_image(options.outliers)
+    images = images.take(evenly_spaced(len(images), options.images))
     own, size = features_of(images).embeddings, len(images)
     count, classes = round(SHARE * size), len(images.classes)
-    foreign = features_of(others.take(evenly_spaced(len(others), 4 * count))).embeddings
+    others = others.take(evenly_spaced(len(others), 4 * count))
+    foreign = features_of(others).embeddings
     tallies: dict[str, list] = {}
     for seed in range(options.rounds):
         random = np.random.default_rng(seed)
         copied, swapped = np.sort(random.choice(size, (2, count), replace=False))
-        copies = map(near_copy, map(decode, images.take(copied).encoded()), range(count))
-        rows = [own, features_of(copies).embeddings, random.permutation(foreign)[:count]]
+        copies = list(map(near_copy, map(decode, images.take(copied).encoded()), range(count)))
+        added = np.sort(random.permutation(len(others))[:count])
+        rows = [own, features_of(copies).embeddings, foreign[added]]
+        with tempfile.TemporaryDirectory() as store:
+            small = thumbnails(images, pack_encoded(copies, store), others.take(added))
         labels = np.r_[images.labels, images.labels[copied], random.integers(classes, size=count)]
         labels[swapped] = (labels[swapped] + random.integers(1, classes, count)) % classes
         features, numbers = Features(np.vstack(rows), labels), np.arange(len(labels))
         # Both images of a planted pair count as duplicates.
         planted = numbers[-count:], np.r_[copied, numbers[size:-count]], swapped
-        found = {"MOOD": ours(features)} | (
+        found = {"MOOD": ours(features, small)} | (
             {"cleanlab": peer(options.peer, features)} if options.peer else {}
         )
         for name, (flagged, seconds) in found.items():
@@ -76,10 +82,10 @@ def run(options: Namespace) -> None:
         print("| " + " | ".join([name, *cells, f"{seconds[0]:.1f}"]) + " |")
 
 
-def ours(features: Features) -> tuple[list, float]:
-    """The rows that it flags for each of KINDS, and its time."""
+def ours(features: Features, small: Features) -> tuple[list, float]:
+    """The rows that it flags for each of KINDS, and its time without the decoding."""
     rows, started = np.arange(len(features)), time.perf_counter()
-    found = Audit.of(features, 0 * rows, rows.astype(str), rows >= 0)
+    found = Audit.of(features, small, 0 * rows, rows.astype(str), rows >= 0)
     copies = np.union1d(rows[found.duplicate], found.original[found.duplicate])
     return [rows[found.outlier], copies, rows[found.wrong_label]], time.perf_counter() - started
 

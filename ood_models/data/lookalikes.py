@@ -32,8 +32,8 @@ def lookalikes(*sets: ImageSet) -> np.ndarray:
     return _cache[key]
 
 
-def _search(sets: Sequence[ImageSet]) -> np.ndarray:
-    """`lookalikes` without the cache. If too few images are linked, each is its own group."""
+def thumbnails(*sets: ImageSet) -> Features:
+    """Each image's thumbnail as an unlabelled feature, which is the same for a mirror image."""
     count, pixel_range = sum(map(len, sets)), estimate_pixel_range(sets[0])
     rows = empty_matrix(count, 3 * SIDE**2)
     with ThreadPoolExecutor(THREADS) as pool:
@@ -41,7 +41,12 @@ def _search(sets: Sequence[ImageSet]) -> np.ndarray:
         read = partial(_thumbnail, pixel_range=pixel_range)
         for row, thumbnail in enumerate(prefetch_map(pool, read, encoded, 2 * THREADS)):
             rows[np.array([row])] = thumbnail[None]
-    numbers = near_copies(Features(rows, np.zeros(count, int)), STRICTNESS)
+    return Features(rows, np.zeros(count, int))
+
+
+def _search(sets: Sequence[ImageSet]) -> np.ndarray:
+    """`lookalikes` without the cache. If too few images are linked, each is its own group."""
+    count = len(numbers := near_copies(thumbnails(*sets), STRICTNESS))
     linked = np.sum(np.bincount(numbers)[numbers] > 1)
     return numbers if linked >= max(FEWEST_LINKED, LEAST_SHARE * count) else np.arange(count)
 

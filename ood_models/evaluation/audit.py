@@ -10,11 +10,13 @@ from ood_models.data.imageset import merge_groups
 from ood_models.data.split import fold_numbers
 from ood_models.detectors.knn import nearest, unit_rows
 from ood_models.features.embeddings import Features
-from ood_models.features.neighbours import beyond_fence, near_copies
+from ood_models.features.neighbours import FEWEST_TO_TRIM, beyond_fence, near_copies
 
 PROBLEMS = ("outlier", "duplicate", "wrong_label", "leak")
 MOST_REFERENCES = 20_000  # the sample from which neighbours and classes are learned
 NEIGHBOUR_SHARE, FEWEST_NEIGHBOURS, MOST_OUTLIERS = 0.03, 5, 0.1
+# A fit would rather group too many images, and an audit must not accuse them.
+STRICTNESS, THUMBNAIL_STRICTNESS = 2, 3
 FOLDS, SMALLEST_CLASS, PENALTY, ODDS = 5, 5, 10.0, 4
 
 
@@ -34,22 +36,42 @@ class Audit:
 
     @classmethod
     def of(
-        cls, features: Features, splits: np.ndarray, groups: np.ndarray, labelled: np.ndarray
+        cls,
+        features: Features,
+        thumbnails: Features,
+        splits: np.ndarray,
+        groups: np.ndarray,
+        labelled: np.ndarray,
     ) -> Self:
-        """`splits` numbers each image's split, in ascending order. All arrays are (N,)."""
+        """`splits` numbers each image's split, in ascending order. All arrays are (N,).
+
+        Copies are sought by their `thumbnails` too, as JPEG's marks change a tiny image's features.
+        """
         rows = np.arange(len(features))
-        copies = near_copies(replace(features, labels=0 * rows))
+        alike = near_copies(replace(features, labels=0 * rows), STRICTNESS).astype(str)
+        copies = merge_groups(
+            alike, near_copies(thumbnails, THUMBNAIL_STRICTNESS).astype(str).tolist()
+        )
         original = _first_of(copies)
-        related = _first_of(merge_groups(groups, copies.astype(str).tolist()))
+        related = _first_of(merge_groups(groups, copies.tolist()))
         distinct = np.unique(original)
         distance, outlier = np.zeros(len(rows)), np.zeros(len(rows), bool)
         distance[distinct] = _distance_from_bulk(features.take(distinct))
-        outlier[distinct] = beyond_fence(distance[distinct], int(MOST_OUTLIERS * len(distinct)))
+        outlier[distinct] = _far(distance[distinct], features.labels[distinct])
         distance, outlier = distance[original], outlier[original]
         suggested, confidence, odds = _classified(features, related, labelled & ~outlier)
         leak = splits != splits[related]
         masks = outlier, original != rows, odds > ODDS, leak
         return cls(*masks, distance, original, related, suggested, confidence)
+
+
+def _far(distances: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(N,) true beyond the fence of all images and of its own class, as some classes vary more."""
+    far = beyond_fence(distances, int(MOST_OUTLIERS * len(distances)))
+    for label in np.flatnonzero(np.bincount(labels) >= FEWEST_TO_TRIM):
+        own = labels == label
+        far[own] &= beyond_fence(distances[own], own.sum() // 2)
+    return far
 
 
 def _first_of(groups: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.imageset import ImageSet
+from ood_models.data.lookalikes import thumbnails
 from ood_models.errors import UserError
 from ood_models.evaluation.audit import PROBLEMS, Audit
 from ood_models.features.cache import Extracted
@@ -46,7 +47,7 @@ def findings(found: Extracted, splits: Sequence[str]) -> tuple[Audit, list[dict[
     # A split of one class among several has no labels: that is only its folder's name.
     labelled = np.array([len(set(images.labels[numbers == n])) > 1 for n in range(len(order))])
     result, paths = (
-        Audit.of(found.features, numbers, images.groups, labelled[numbers]),
+        Audit.of(found.features, thumbnails(images), numbers, images.groups, labelled[numbers]),
         images.paths,
     )
     rows = [

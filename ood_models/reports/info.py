@@ -63,4 +63,4 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
     rows = [[name, text(summary[key])] for key, name in LINES.items() if summary[key] is not None]
-    return [Table("The detector", ["", ""], rows, labels=2)]
+    return [Table("The detector", ["Property", "Value"], rows, labels=2)]

@@ -49,6 +49,9 @@ class Examples:
         if both := set(images.digests[good]) & set(images.digests[~good]):
             named = images.ids[np.isin(images.digests, list(both))]
             raise UserError(f"These images are given as normal and as OOD: {list_names(named, 4)}.")
+        # Paths may overlap, and a copy is no further evidence.
+        first = np.sort(np.unique(images.digests, return_index=True)[1])
+        images, good = images.take(first), good[first]
         fitted = [name for each in detectors for name in each.seen()]
         if (seen := np.isin(images.digests, fitted)).any():
             images = images.with_notes(f"{seen.sum():,} images were fitted on, and are left out.")

@@ -16,9 +16,11 @@ def test_each_planted_problem_is_found_and_no_other():
     labels[[50, 351]] = 0
     groups = np.arange(400).astype(str)
     groups[399] = groups[3]
-    found = Audit.of(features(rows, labels), splits, groups, np.ones(400, bool))
+    small = random.normal(size=(400, 64))
+    small[31] = small[27] + random.normal(0, 0.05, 64)
+    found = Audit.of(features(rows, labels), features(small), splits, groups, np.ones(400, bool))
     listed = {name: np.flatnonzero(each).tolist() for name, each in vars(found).items()}
-    assert (listed["outlier"], listed["duplicate"]) == ([10, 11], [24, 348])
+    assert (listed["outlier"], listed["duplicate"]) == ([10, 11], [24, 31, 348])
     assert (listed["wrong_label"], listed["leak"]) == ([50, 351], [348, 399])
     assert found.suggested[[50, 351]].tolist() == [2, 3]
     assert found.leaked_from[[348, 399]].tolist() == [40, 3]

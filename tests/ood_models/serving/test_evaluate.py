@@ -53,6 +53,7 @@ def test_a_list_and_a_folder_say_the_same_and_a_detector_equals_itself(detector,
     listed = evaluate({"a": saved, "b": replace(saved)}, examples)[0]
     folder = detector.evaluate(root / "test/good", root / "test")
     assert (listed["auroc"], listed["ood_images"]) == (pytest.approx(folder["auroc"]), 10)
+    assert folder["normal_images"] == 20
     assert {row["name"]: row["images"] for row in folder["kinds"]} == {"blue": 4, "faint": 6}
     second = listed["detectors"][1]
     assert second["difference_low"] == -second["difference_high"] < second["difference"] == 0
