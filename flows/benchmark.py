@@ -62,10 +62,11 @@ def train_networks(plan: BenchmarkPlan, run: Run) -> dict[tuple[str | None, int]
         last = networks[None, seed] = [*steps.values()][-1]
         networks |= {(name, seed): network for name, network in steps.items()}
         stages |= {
-            (spec, seed): Stage(r, last, start.images, seed) for spec, r in plan.recipes.items()
+            (spec, seed): Stage(recipe, plan.own.get((spec, seed), last), start.images, seed)
+            for spec, recipe in plan.recipes.items()
         }
     if stages:
-        at_once = jobs_at_once(plan, len(stages), plan.recipes.values())
+        at_once = jobs_at_once(plan, len(stages), plan.recipes)
         calls = [
             (plan.settings.title(*key), plan, each, run, at_once) for key, each in stages.items()
         ]

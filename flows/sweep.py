@@ -4,9 +4,12 @@ download → plan → extract ─┬→ class: [split → train → extract →]
                            └→ class: …                                                    ─┘
 … → aggregate → report
 
+Each class has a subflow for each method.
 Where each class has defects of its own, as in MVTec AD, it is tested against those, and also fits
 a patch detector.
 """
+
+from itertools import product
 
 from mood.flows.entry import entry_flow
 from mood.flows.parallel import LIGHT_SUBFLOWS_AT_ONCE, in_parallel
@@ -36,13 +39,19 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
             features = extract(plan, plan.images, [plan.network], plan.arms[0].detectors)
             if not plan.hardware.local:
                 features = score_on_cluster(plan, features)
-        runs = [(name, seed) for name in plan.classes for seed in settings.seed]
+        runs = list(product(plan.classes, plan.methods, settings.seed))
+        parts = [
+            f"{name} with {method}" if len(plan.methods) > 1 else name for name, method, _ in runs
+        ]
         at_once = 1 if plan.categories else LIGHT_SUBFLOWS_AT_ONCE  # A category fills every core.
         if plan.recipes:
-            at_once = jobs_at_once(plan, len(runs), plan.recipes.values())
-        calls = [(settings.title(*each), *each, plan, features, run, at_once) for each in runs]
+            at_once = jobs_at_once(plan, len(runs), plan.recipes)
+        calls = [
+            (settings.title(part, each[-1]), *each, plan, features, run, at_once)
+            for part, each in zip(parts, runs, strict=True)
+        ]
         scores = in_parallel("Fitting and scoring classes", one_class, calls, at_once)
-        named = [(name, each) for (name, _), each in zip(runs, scores, strict=True)]
+        named = list(zip(parts, scores, strict=True))
         results = aggregate(plan, named, run, features.extracted if features else 0)
         return unless_failed(plan, report(plan, results, run))
 
@@ -51,25 +60,28 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
 def one_class(
     title: str,
     name: str,
+    method: str,
     seed: int,
     plan: SweepPlan,
     shared: FeatureSets | None,
     parent: Run,
     at_once: int,
 ) -> ClassScores:
-    """Train each arm's networks on the class `name`, if it has any, and run its detectors."""
-    with mlflow_run(plan, title, parent, normal_class=name, seed=seed) as run:
+    """Train the method's networks on the class `name`, if it has any, and run its detectors."""
+    with mlflow_run(plan, title, parent, normal_class=name, seed=seed, method=(method,)) as run:
         images = split_class(plan, name, seed) if plan.holds_out else plan.images_of(name)
         outcomes, extracted, start = dict[str, Scored | Exception](), 0, plan.starts[seed]
-        for arm in plan.arms:
+        arms = [arm for arm in plan.arms if arm.method == method]
+        several = sum(len(arm.recipes) for arm in arms) > 1
+        for arm in arms:
             trained = [
                 train_network(
-                    f"{spec} on {title}",
+                    title if spec == method and len(plan.methods) > 1 else f"{spec} on {title}",
                     plan,
-                    Stage(plan.recipes[spec], start, images, seed),
+                    Stage(plan.recipes[spec], plan.own.get((spec, seed), start), images, seed),
                     run,
                     at_once,
-                    f"{spec}/" * (len(plan.recipes) > 1),
+                    f"{spec}/" * several,
                 )
                 for spec in arm.recipes
             ]
@@ -77,7 +89,7 @@ def one_class(
             extracted += 0 if shared else features.extracted
             category = plan.categories.get(name)
             found = run_detectors(arm.detectors, features, plan.settings, seed, name, category)
-            outcomes |= {f"{arm.name}: {k}" if plan.arms[1:] else k: v for k, v in found.items()}
+            outcomes |= {plan.label(arm, spec): each for spec, each in found.items()}
         scores = ClassScores.of(name, seed, outcomes, extracted)
         run.log(metrics=reports.class_metrics(scores))
     return scores

@@ -21,7 +21,7 @@ from ood_models.plans.benchmark import BenchmarkPlan
 from ood_models.plans.sweep import SweepPlan
 from ood_models.plans.train import TrainPlan
 from ood_models.reports import benchmark, compare, sweep, training
-from ood_models.reports.records import ClassScores, Results, Summary, split_failures
+from ood_models.reports.records import ClassScores, Results, Summary, by_class, split_failures
 from ood_models.reports.tables import Table, markdown
 from ood_models.serving.export import FITTED, record
 from ood_models.storage.artifact import Artifact, json_bytes, parquet_bytes
@@ -34,6 +34,7 @@ _version = cache(version)
 def provenance(plan: Plan) -> dict[str, Any]:
     """The settings as they were resolved, and all else that it takes to repeat the run."""
     network, runtime, steps = plan.network, plan.hardware.runtime, plan.network.preprocessing
+    own = list(dict.fromkeys(f"{spec}: {each.name}" for (spec, _), each in plan.own.items()))
     return {
         **{name: value for name, value in asdict(plan.settings).items() if value is not None},
         "backbone": network.name,
@@ -44,6 +45,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         "device": runtime.device,
         "precision": runtime.precision,
         "frozen_precision": runtime.effective_precision(network),  # before any training
+        **({"own_networks": own} if own else {}),
         **plan.facts,
         "weights_fingerprint": network.fingerprint,
         "version.python": platform.python_version(),
@@ -118,7 +120,8 @@ def aggregate(
     summary["notes"] += [f"{plan.part} {name} failed and is left out." for name in failed]
     summary |= {"failed": failed, "extracted": extracted + sum(each.extracted for each in scores)}
     if isinstance(plan, SweepPlan):
-        return Results(sweep.summarise(summary, scores), scores)
+        scores = by_class(scores)
+        return Results(sweep.summarise(summary, scores, plan.methods), scores)
     return Results(benchmark.summarise(summary | {"distance": plan.distance}, scores), scores)  # type: ignore[arg-type]
 
 

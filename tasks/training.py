@@ -1,6 +1,6 @@
 """A training stage: found in the store, or run by Ray Train while its curves go to MLflow."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,14 +30,18 @@ CPU_JOBS_ON_ONE_MACHINE = 4
 RAY_BYTES_A_JOB = 1200 << 20  # Its driver and its controller each load PyTorch too.
 
 
-def jobs_at_once(plan: Plan, jobs: int, recipes: Collection[Recipe]) -> int:
+def jobs_at_once(plan: Plan, jobs: int, recipes: Mapping[str, Recipe]) -> int:
     """How many of `jobs` train at once, as the devices and the largest recipe's memory allow."""
     hardware, workers, device = plan.hardware, plan.workers, plan.hardware.runtime.device
     fits = min(jobs, hardware.devices // workers)
     if hardware.local and device == "cpu":
         fits = min(fits, CPU_JOBS_ON_ONE_MACHINE)
     if fits > 1:
-        worker = max(worker_bytes(recipe, plan.network, workers, device) for recipe in recipes)
+        own = {spec: network for (spec, _), network in plan.own.items()}
+        worker = max(
+            worker_bytes(recipe, own.get(spec, plan.network), workers, device)
+            for spec, recipe in recipes.items()
+        )
         need = worker + RAY_BYTES_A_JOB // workers
         room = sum(free // need for free in free_memory(hardware)) // workers
         if room < fits:

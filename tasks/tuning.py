@@ -22,7 +22,7 @@ def search(plan: TunePlan, parent: Run) -> Results:
     """Run the trials. Each one's row has its settings, its epochs and its validation AUROC."""
     count, runs, logged = plan.settings.trials, dict[str, Run](), dict[str, int]()
     job = Stage(plan.recipe, plan.network, plan.images, plan.settings.seed[0]).job(plan)
-    at_once = jobs_at_once(plan, count, [plan.recipe])
+    at_once = jobs_at_once(plan, count, {plan.settings.recipe: plan.recipe})
     request = job, plan.ranges, plan.validation, count, at_once, autoscaler_wait()
 
     def follow(rows: list[dict[str, Any]] | None) -> None:

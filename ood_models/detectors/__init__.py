@@ -1,10 +1,20 @@
 """Detectors by name. A new one is a file in this folder and a line in DETECTORS."""
 
-from ood_models.detectors import decoupled, logits, mahalanobis, shaping
+from ood_models.detectors import (
+    contrastive,
+    decoupled,
+    generative,
+    logits,
+    mahalanobis,
+    shaping,
+    transformations,
+)
 from ood_models.detectors.base import Detector
+from ood_models.detectors.godin import GODIN
 from ood_models.detectors.joined import RelativeKNN, RelativeLocal
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.local import LocalMahalanobis
+from ood_models.detectors.one_class_svm import OneClassSVM
 from ood_models.detectors.vim import ViM
 from ood_models.errors import UserError
 from ood_models.settings.specs import build
@@ -33,6 +43,21 @@ DETECTORS: dict[str, type[Detector]] = {
     "mcf": decoupled.MCF,
     "mnc": decoupled.MNC,
     "dml-plus": decoupled.DMLPlus,
+    "oc-svm": OneClassSVM,
+    "dagmm": generative.DAGMM,
+    "dsebm": generative.DSEBM,
+    "adgan": generative.ADGAN,
+    "geom": transformations.Geom,
+    "rot": transformations.Rot,
+    "rot-trans": transformations.RotTrans,
+    "rot-labelled": transformations.RotLabelled,
+    "goad": transformations.GOAD,
+    "csi": contrastive.CSI,
+    "csi-labelled": contrastive.CSILabelled,
+    "ssd": contrastive.SSD,
+    "ssd-plus": contrastive.SSDPlus,
+    "knn-plus": contrastive.KNNPlus,
+    "godin": GODIN,
 }
 
 

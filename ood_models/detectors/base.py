@@ -25,6 +25,8 @@ class Detector(ABC):
     """
 
     needs: ClassVar[tuple[Need, ...]] = ()
+    recipe: ClassVar[str | None] = None  # if it reads only a network that this recipe has trained
+    trims: ClassVar[bool] = True  # whether strays may be left out of what it is fitted on
 
     def __post_init__(self) -> None:
         self.state: State = {}

@@ -24,11 +24,6 @@ def max_norm(features: Features) -> np.ndarray:
     )
 
 
-def _prefer_held_out(features: Features) -> Features:
-    """The held-out features if any, else these: a network is overconfident on its training set."""
-    return features if features.held_out is None else features.held_out
-
-
 @dataclass
 class MaxCosine(Detector):
     """The largest cosine between the feature and a class's weights.
@@ -67,7 +62,7 @@ class DML(Detector):
     needs = ("head", "noise")
 
     def _fit(self, features: Features) -> State:
-        sets = _prefer_held_out(features), required(features.noise, "features of noise images")
+        sets = features.unseen, required(features.noise, "features of noise images")
         parts = [(max_cosine(each), max_norm(each)) for each in sets]
         grid = LAMBDAS * parts[0][1].mean()
         found = np.array([auroc(*(-(w * cosine + norm) for cosine, norm in parts)) for w in grid])
@@ -123,7 +118,7 @@ class DMLPlus(Detector):
         return np.stack([max_cosine(features), max_norm(other)], axis=1)
 
     def _fit(self, features: Features) -> State:
-        return {"means": np.abs(self._terms(_prefer_held_out(features)).mean(axis=0)).clip(1e-12)}
+        return {"means": np.abs(self._terms(features.unseen).mean(axis=0)).clip(1e-12)}
 
     def _score(self, features: Features) -> np.ndarray:
         return -(self._terms(features) / self.state["means"]).sum(axis=1)

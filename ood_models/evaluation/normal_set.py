@@ -58,7 +58,7 @@ class NormalSet:
             split = Split(np.arange(len(self.features)), [], 0)
         trimmed = split.without(self.strays)
         smallest = min(map(len, [trimmed.fit, *(fit for fit, _ in trimmed.folds)]))
-        return trimmed if smallest >= detector.fewest_images else split
+        return trimmed if detector.trims and smallest >= detector.fewest_images else split
 
     def fit(self, detector: Detector, seed: int) -> Detector:
         """Fit the detector on its split's rows."""

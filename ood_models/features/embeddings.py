@@ -64,8 +64,14 @@ class Features:
 
     @property
     def logits(self) -> np.ndarray:
-        """(N, K) outputs of the head."""
-        return required(self.head, "a classifier's head").logits(self.embeddings)
+        """(N, K) outputs of the head. A readout may put more columns after those that it takes."""
+        head = required(self.head, "a classifier's head")
+        return head.logits(self.embeddings[:, : head.weight.shape[1]])
+
+    @property
+    def unseen(self) -> "Features":
+        """The held-out features if any, else these: a network is overconfident on what it saw."""
+        return self if self.held_out is None else self.held_out
 
     def __len__(self) -> int:
         return len(self.embeddings)

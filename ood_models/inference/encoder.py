@@ -21,6 +21,7 @@ from ood_models.inference.patch_features import PatchFeatures
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.head import HeadLayer
 from ood_models.networks.network import Network
+from ood_models.networks.parts import take_parts
 
 T = TypeVar("T")
 Embedding = np.ndarray | UnreadableImage
@@ -52,6 +53,7 @@ class Encoder:
         self.batch_size = batch_size or max(1, round(base * fewer_pixels))
         self._turn = nullcontext() if self.on_cpu else threading.Lock()
         self.model: Any = network.build()
+        self.parts = take_parts(self.model).requires_grad_(False).to(runtime.device)
         if depths := self.readouts[0].depths:
             self.model = PatchFeatures(self.model, runtime, depths, self.preprocessing.size)
         else:
@@ -101,7 +103,7 @@ class Encoder:
         steps = self.preprocessing
         with self._turn, torch.inference_mode(not self.gradients):
             inputs = steps.normalise(steps.centre(pixels).to(self.runtime.device))
-            batch = ForwardPass(inputs, self.forward, self.head, steps.std)
+            batch = ForwardPass(inputs, self.forward, self.head, steps.std, steps.mean, self.parts)
             found = [each.read(batch).float() for each in self.readouts]
         if not all(each.isfinite().all() for each in found):
             raise UserError(

@@ -12,10 +12,13 @@ import torchvision
 from torch import nn
 
 from ood_models.errors import UserError, unknown_name
+from ood_models.networks.parts import PARTS, build_parts
+from ood_models.networks.small import ENCODER, SmallEncoder
 from ood_models.settings.specs import UserCode, require_trust
 
-BUILTIN = ("wrn-40-2", "wrn-16-2", "resnet34-32", "vit-4-96")
-"""Examples: `wrn-DEPTH-WIDTH` and `vit-DEPTH-WIDTH` take other numbers too."""
+RESNETS = ("resnet18-32", "resnet34-32", "resnet50-32")  # with a 3 × 3 stem and no max-pooling
+BUILTIN = ("wrn-40-2", "wrn-16-2", *RESNETS, "vit-4-96", "encoder-64-256")
+"""Examples: `wrn-DEPTH-WIDTH`, `vit-DEPTH-WIDTH` and `encoder-WIDTH-CODE` take other numbers."""
 
 TORCHVISION = "torchvision.models:"
 # The arguments through which timm or torchvision would open a file or make a connection.
@@ -24,8 +27,10 @@ LOADING_ARGUMENTS = re.compile("pretrained|checkpoint|cache|weights")
 
 def builtin_architecture(name: str) -> tuple[str, dict[str, Any]] | None:
     """The (architecture, arguments) for `create` if `name` is a 32 px model of ours, else None."""
-    if name == "resnet34-32":
+    if name in RESNETS:
         return name, {}
+    if found := re.fullmatch(rf"{ENCODER}-([1-9]\d*)-([1-9]\d*)", name):
+        return ENCODER, {"width": int(found[1]), "code": int(found[2]), "img_size": 32}
     found = re.fullmatch(r"(wrn|vit)-(\d+)-(\d+)", name)
     if not found:
         return None
@@ -57,10 +62,16 @@ def check_safe_to_build(architecture: str, args: Mapping[str, Any], trust_code: 
 
 def create(architecture: str, args: dict[str, Any]) -> nn.Module:
     """Build the model with random weights: ours, timm's, torchvision's or a user's factory's."""
+    if PARTS in args:
+        model: Any = create(architecture, {k: v for k, v in args.items() if k != PARTS})
+        model.add_module(PARTS, build_parts(args[PARTS]))
+        return model
     if architecture == "wrn":
         return WideResNet(**args)
-    if architecture == "resnet34-32":
-        model: Any = timm.create_model("resnet34", **args)
+    if architecture == ENCODER:
+        return SmallEncoder(**args)
+    if architecture in RESNETS:
+        model = timm.create_model(architecture.removesuffix("-32"), **args)
         model.conv1, model.maxpool = _conv(3, 64, 3), nn.Identity()
         return model
     if not (code := user_factory(architecture)):

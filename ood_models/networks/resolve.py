@@ -20,6 +20,7 @@ from ood_models.networks.architectures import (
 from ood_models.networks.layouts import transformers_architecture
 from ood_models.networks.network import ABOUT, Network
 from ood_models.networks.preprocessing import Preprocessing
+from ood_models.networks.small import ENCODER
 from ood_models.networks.weights import (
     DINOV2_S,
     WEIGHTS,
@@ -118,6 +119,8 @@ def untrained_network(arch: str, image_size: int | None = None, crop: bool = Fal
     if own := builtin_architecture(arch):
         architecture, args = own
         preprocessing = replace(CIFAR_INPUT, size=image_size or CIFAR_INPUT.size)
+        if architecture == ENCODER:  # Its decoder gives pixels from −1 to 1.
+            preprocessing = replace(preprocessing, std=(0.5, 0.5, 0.5))
         if "img_size" in args:
             _check_size(architecture, preprocessing.size, CIFAR_INPUT.size, args)
             args["img_size"] = preprocessing.size

@@ -65,6 +65,9 @@ def plan_benchmark(settings: BenchmarkSettings, source: Source, here: Environmen
     arms = _arms(settings, list(stages), has_head and not stages, len(trained))
     recipes = {spec: settings.recipe_for(spec, situation) for arm in arms for spec in arm.recipes}
     workers = here.hardware.workers(settings.workers) if stages or recipes else 1
+    apart = choices.own_networks(settings, recipes, train, here)
+    if stages and apart and settings.only_comparators:
+        raise UserError("--stages train one network for every method. Name it with --arch.")
 
     known_as = known_dataset(data.train.classes)
     wanted = _ood_sets(settings, source.name, known_as, here.find)
@@ -86,7 +89,8 @@ def plan_benchmark(settings: BenchmarkSettings, source: Source, here: Environmen
         kept, held_out, pretrain = train, calibration, None
         if not own and (recipes or stages or has_head or network.seen() & set(train.digests)):
             kept, held_out = hold_out(train, seed, settings.tpr, network.seen())
-            choices.check_recipes(recipes.values(), network, kept, workers)
+            for spec, recipe in recipes.items():
+                choices.check_recipes([recipe], apart.get((spec, seed), network), kept, workers)
             if pool is not None:
                 # No stage may see an image that calibrates or tests the network.
                 barred = {name for each in (held_out, test, *ood.values()) for name in each.digests}
@@ -113,6 +117,7 @@ def plan_benchmark(settings: BenchmarkSettings, source: Source, here: Environmen
         network=first.network,
         images=first.images,
         workers=workers,
+        own=apart,
         facts=facts,
         notes=notes + choices.overlap(kept, test),
         distance={name: kind for name, (_, kind) in wanted.items()},
@@ -162,7 +167,7 @@ def _arms(
 ) -> tuple[Arm, ...]:
     """The methods' arms or one that trains nothing, then any for --each-stage."""
     distances, own = feature_detectors(classes), settings.own_classifier
-    arms = [arm for name in settings.method for arm in METHODS[name].arms]
+    arms = choices.arms_of(settings.method)
     if own or not settings.finetune:
         if len(arms) > 1 or len(arms[0].recipes) > 1:
             raise UserError(f"--method {list_names(settings.method)} trains networks of its own.")

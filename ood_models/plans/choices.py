@@ -19,8 +19,9 @@ from ood_models.networks.preprocessing import CIFAR_SIZED, Preprocessing
 from ood_models.networks.resolve import random_network, resolve_network, untrained_network
 from ood_models.plans.base import Environment
 from ood_models.settings import ClassifierSettings, MethodSettings, Settings, flag
-from ood_models.settings.methods import Arm
-from ood_models.settings.recipes import Recipe, Scale
+from ood_models.settings.comparators import COMPARATORS
+from ood_models.settings.methods import METHODS, Arm
+from ood_models.settings.recipes import Recipe, Scale, make_recipe
 from ood_models.training.job import check_job
 
 IMAGENET_LIKE_IMAGES, IMAGENET_LIKE_CLASSES = 200_000, 500
@@ -87,17 +88,48 @@ def with_detectors(
 
     `head` says whether the network that an arm does not train is already a classifier.
     """
+    for spec in settings.detector:
+        if (recipe := make_detector(spec).recipe) not in (None, *settings.method):
+            raise UserError(f"{spec} reads a network of its own. Add --method {recipe}.")
     chosen = []
     for arm in arms:
         specs, pair = settings.detector or arm.detectors or usual, len(arm.recipes) > 1
-        if len(settings.method) > 1:  # Each detector goes to the methods that can feed it.
+        if settings.detector and len(settings.method) > 1:  # Each goes where it can be fed.
+            specs = tuple(s for s in specs if make_detector(s).recipe in (None, arm.method))
             specs = tuple(s for s in specs if pair or "second" not in make_detector(s).needs)
+        supervised = [make_recipe(each).objective.supervised for each in arm.recipes]
         for spec in specs:
-            check_needs(spec, head or bool(arm.recipes), pair)
+            check_needs(spec, all(supervised) if arm.recipes else head, pair)
         chosen += [replace(arm, detectors=specs)] if specs else []
     if not chosen:
         check_needs(settings.detector[0], True)
     return chosen
+
+
+def arms_of(methods: Sequence[str]) -> list[Arm]:
+    """The methods' arms, each marked with its method."""
+    return [replace(arm, method=name) for name in methods for arm in METHODS[name].arms]
+
+
+def own_networks(
+    settings: MethodSettings, recipes: Collection[str], train: ImageSet, here: Environment
+) -> dict[tuple[str, int], Network]:
+    """For each comparator's recipe and each seed, its own architecture with random weights.
+
+    There are none if only comparators run and the user has named their network.
+    """
+    if settings.only_comparators and settings.arch != "auto":
+        return {}
+    if not settings.only_comparators:
+        settings = replace(settings, image_size=None, checkpoint=None, interpolation="auto")
+    return {
+        (name, seed): starting_network(
+            settings, COMPARATORS[name].architecture(settings.preset), train, seed, here
+        )
+        for name in recipes
+        if name in COMPARATORS
+        for seed in settings.seed
+    }
 
 
 def check_recipes(

@@ -19,7 +19,8 @@ from ood_models.plans import choices
 from ood_models.plans.base import Environment, Plan, image_facts
 from ood_models.plans.patches import plan_patches
 from ood_models.settings import SweepSettings
-from ood_models.settings.methods import METHODS, ONE_CLASS_DETECTOR, Arm
+from ood_models.settings.comparators import COMPARATORS
+from ood_models.settings.methods import Arm
 from ood_models.settings.recipes import Recipe
 
 
@@ -47,6 +48,18 @@ class SweepPlan(Plan[SweepSettings]):
         """The lists from which the class `name` takes its images."""
         return self.categories[name].images if self.categories else self.images
 
+    def label(self, arm: Arm, detector: str) -> str:
+        """What an arm's detector is called in the results."""
+        return f"{arm.name}: {detector}" if self.arms[1:] and arm.name != detector else detector
+
+    @property
+    def methods(self) -> dict[str, str]:
+        """For each method, the label of its first detector."""
+        labels: dict[str, str] = {}
+        for arm in self.arms:
+            labels.setdefault(arm.method, self.label(arm, arm.detectors[0]))
+        return labels
+
 
 def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> SweepPlan:
     """Choose the classes, arms and network, and check that every class is large enough."""
@@ -54,11 +67,10 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
     papers_imagenet30 = settings.preset == "paper" and data.is_imagenet30
     finetune = settings.finetune or papers_imagenet30
     arms = [
-        arm if finetune or name != "mood" else Arm("frozen", ())
-        for name in settings.method
-        for arm in METHODS[name].arms
+        arm if finetune or arm.method != "mood" else replace(arm, name="frozen", recipes=())
+        for arm in choices.arms_of(settings.method)
     ]
-    arms = choices.with_detectors(arms, settings, (ONE_CLASS_DETECTOR,), head=False)
+    arms = choices.with_detectors(arms, settings, settings.usual_detectors, head=False)
     detectors = list(dict.fromkeys(spec for arm in arms for spec in arm.detectors))
     classes = choices.chosen_classes(settings.classes, data.train)
     train = data.train.only(classes).first_per_class(settings.train_per_class)
@@ -81,7 +93,13 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
     scale = choices.scale_of(data.train) if settings.arch else "cifar"
     situation, arch = settings.situation(scale, one_class=True), settings.architecture(scale)
     recipes = {spec: settings.recipe_for(spec, situation) for arm in arms for spec in arm.recipes}
+    if labelled := [k for k, r in recipes.items() if k in COMPARATORS and r.objective.supervised]:
+        raise UserError(
+            f"{list_names(labelled)} must learn from several classes, and a sweep has one at a "
+            "time. Use mood benchmark."
+        )
     workers = here.hardware.workers(settings.workers or 1) if recipes else 1
+    own = choices.own_networks(settings, recipes, train, here)
     starts = {
         seed: replace(choices.starting_network(settings, arch, train, seed, here), classes=())
         for seed in settings.seed
@@ -93,12 +111,15 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
             kept, _ = hold_out(train.only([name]), settings.seed[0], settings.tpr, network.seen())
         except UserError as error:
             raise UserError(f"Class {name}: {error}") from error
-        choices.check_recipes(recipes.values(), network, kept, workers)
+        for spec, recipe in recipes.items():
+            choices.check_recipes(
+                [recipe], own.get((spec, settings.seed[0]), network), kept, workers
+            )
 
     categories, usual = {}, not (settings.detector or recipes)
     for name in classes if divided else ():
-        own = [each for each in test.classes if each == name or each.startswith(f"{name}/")]
-        tested = test if len(data.train.classes) == 1 else test.only(own).relabelled(own)
+        kinds = [each for each in test.classes if each == name or each.startswith(f"{name}/")]
+        tested = test if len(data.train.classes) == 1 else test.only(kinds).relabelled(kinds)
         normal = train.only([name])
         patches = plan_patches(settings, normal, network, here.hardware, usual)
         categories[name] = Category(here.lists(normal, **{ID: tested}), patches)
@@ -118,6 +139,7 @@ def plan_sweep(settings: SweepSettings, source: Source, here: Environment) -> Sw
         network=network,
         images=images,
         workers=workers,
+        own=own,
         facts=facts | image_facts(train=train, test=test),
         notes=leak + choices.overlap(train, test) + choices.notes_on(network, train, test),
         classes=classes,

@@ -17,6 +17,7 @@ from ood_models.plans.base import Environment, Plan
 from ood_models.plans.choices import chosen_classes
 from ood_models.plans.train import plan_train
 from ood_models.settings import TuneSettings
+from ood_models.settings.comparators import COMPARATORS
 from ood_models.settings.methods import feature_detectors
 from ood_models.settings.recipes import Recipe, Situation
 from ood_models.training.validation import Validation
@@ -27,6 +28,13 @@ DETECTOR_FOR = {
     "mcf": "max-cosine",
     "mnc": "max-norm",
     "logit-norm": "msp",
+    **{name: name for name in COMPARATORS},
+}
+WEIGHT_DECAYS = {
+    "adamw": (1e-3, 0.3),
+    "sgd": (5e-5, 5e-3),
+    "adam": (1e-7, 1e-3),
+    "lars": (1e-7, 1e-3),
 }
 Ranges = dict[str, tuple[float, float]]
 
@@ -91,7 +99,7 @@ def _ranges(settings: TuneSettings, usual: Recipe) -> Ranges:
     """The search space around the schedule's values. What the user has set stays fixed."""
     sgd = usual.optimizer == "sgd"
     ranges = {"lr": (usual.lr / 10, usual.lr * (3 if sgd else 10))}
-    ranges["weight_decay"] = (5e-5, 5e-3) if sgd else (1e-3, 0.3)
+    ranges["weight_decay"] = WEIGHT_DECAYS[usual.optimizer]
     ranges |= (
         {"layer_decay": (0.6, 0.95)} if usual.layer_decay < 1 else {}
     ) | usual.objective.search_ranges

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ood_models.evaluation.measured import Measurement, mean_over_seeds
 from ood_models.features.references import ID
 from ood_models.plans.benchmark import MEANS
-from ood_models.reports import closeup, figures
+from ood_models.reports import closeup, figures, methods
 from ood_models.reports.page import render_page
 from ood_models.reports.published import beside_benchmark
 from ood_models.reports.records import ArmScores, Summary, setup
@@ -65,6 +65,7 @@ def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
         "headline": f"{about['dataset']}: mean AUROC {percent(first, 'auroc')}% over "
         f"{len(distance)} OOD set{'s' if len(distance) > 1 else ''} with {first['detector']}",
         "networks": networks,
+        "training": {arm: methods.training_cost([s.first for s in arms[arm]]) for arm in arms},
         "undetected": _undetected(results[0]),
         **about,
     }
@@ -128,7 +129,13 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
     if len(summary["networks"]) > 1:
         rows = [(f"{row['network']}: {name}", row) for name, row in rows]
     means = metric_table("Means over the OOD sets", "Detector", rows, tuple(HEADINGS), 0)
-    return [*main, means, *beside_benchmark(summary), _undetected_table(summary)]
+    return [
+        *main,
+        means,
+        *methods.benchmark_tables(summary),
+        *beside_benchmark(summary),
+        _undetected_table(summary),
+    ]
 
 
 def _by_detector(summary: Summary, key: str) -> Table:

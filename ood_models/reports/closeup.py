@@ -14,7 +14,7 @@ from ood_models.reports.page import ImageRow, pictures, thumbnails
 from ood_models.reports.records import Scored
 from ood_models.storage.artifact import Artifact, make_key
 
-VERSION = 4  # Raise it when a figure changes.
+VERSION = 5  # Raise it when a figure changes.
 EXAMPLE_QUANTILES, MISTAKES_SHOWN, TSNE_POINTS = (0.05, 0.5, 0.95), 8, 150
 
 

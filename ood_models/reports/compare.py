@@ -20,15 +20,18 @@ FINGERPRINT_KEYS = ("test_fingerprint", "ood_fingerprints")
 def replicates(results: Sequence[ClassScores]) -> bytes:
     """A Parquet file of each network's and detector's mean AUROC and its bootstrap replicates."""
     parts: dict[tuple[str, str], list[Measurement]] = {}
+    backbones = {}
     for result in results:
         for detector, scored in result.by_detector.items():
             network = result.name if scored.fitting.normal is None else ""
+            backbones[network, detector] = scored.network
             parts.setdefault((network, detector), []).extend(scored.measured().values())
     means = {names: Measurement.mean(each) for names, each in parts.items()}
     rows = [
         {
             "network": network,
             "detector": detector,
+            "backbone": backbones[network, detector],
             "auroc": mean.values["auroc"],
             "replicates": mean.replicates,
             "weight": max(mean.weights.values()),
@@ -60,7 +63,7 @@ def compare(runs: Mapping[str, Artifact]) -> Summary:
             )
         notes += [f"{name[:8]}: {note}" for note in summary["notes"]]
         backbone = f"{facts['backbone']}, {facts['image_size']} px"
-        rows += [row | {"run": name, "backbone": backbone} for row in found]
+        rows += [{"run": name, "backbone": backbone} | row for row in found]
     first = np.array(rows[0]["replicates"])
     for row in rows:
         difference = row["auroc"] - rows[0]["auroc"]

@@ -11,16 +11,42 @@ SIZES = {"cifar": (50_000, 10_000), "imagenet30": (39_000, 3_000), "imagenet": (
 MOOD, GENERAL_AD = "BEiT-L", "DINOv2-L, 518 px, trained per class"
 TITLE, LABELS = "Beside published results", ("Method", "Network", "Train / test images")
 
-_MOOD_TABLE_A4 = {
-    "CSI": 89.6, "Rot+Trans": 79.8, "Geom": 78.7, "Rot": 77.7, "GOAD": 74.5,
-    "OC-SVM": 63.1, "DSEBM": 58.8, "ADGAN": 55.2, "DAGMM": 50.6,
-}  # fmt: skip
+# MOOD's Table A4: a row for each superclass in alphabetical order, then the means as printed.
+_A4 = """
+    oc-svm dagmm dsebm adgan geom rot rot-trans goad csi mood
+    68.4 43.4 64.0 63.1 74.7 78.6 79.6 73.9 86.3 99.5
+    63.6 49.5 47.9 64.9 68.5 73.4 73.3 69.2 84.8 94.7
+    52.0 66.1 53.7 41.3 74.0 70.1 71.3 67.6 88.9 97.7
+    64.7 52.6 48.4 50.0 81.0 68.6 73.9 71.8 85.7 89.5
+    58.2 56.9 59.7 40.6 78.4 78.7 79.7 72.7 93.7 96.9
+    54.9 52.4 46.6 42.8 59.1 69.7 72.6 67.0 81.9 97.1
+    57.2 55.0 51.7 51.1 81.8 78.8 85.1 80.0 91.8 87.3
+    62.9 52.8 54.8 55.4 65.0 62.5 66.8 59.1 83.9 97.2
+    65.6 53.2 66.7 59.2 85.5 84.2 86.0 79.5 91.6 97.2
+    74.1 42.5 71.2 62.7 90.6 86.3 87.3 83.7 95.0 89.8
+    84.1 52.7 78.3 79.8 87.6 87.1 88.6 84.0 94.0 85.1
+    58.0 46.4 62.7 53.7 83.9 76.2 77.1 68.7 90.1 96.9
+    68.5 42.7 66.8 58.9 83.2 83.3 84.6 75.1 90.3 95.4
+    64.6 45.4 52.6 57.4 58.0 60.7 62.1 56.6 81.5 97.3
+    51.2 57.2 44.0 39.4 92.1 87.1 88.0 83.8 94.4 93.7
+    62.8 48.8 56.8 55.6 68.3 69.0 71.9 66.9 85.6 96.7
+    66.6 54.4 63.1 63.3 73.5 71.7 75.6 67.5 83.0 93.1
+    73.7 36.4 73.0 66.7 93.8 92.2 93.5 91.6 97.5 95.2
+    52.8 52.4 57.7 44.3 90.7 90.4 91.5 88.0 95.9 98.7
+    58.4 50.3 55.5 53.0 85.0 86.5 88.1 82.6 95.2 97.9
+    63.1 50.6 58.8 55.2 78.7 77.7 79.8 74.5 89.6 94.8
+"""
+TABLE_A4 = {
+    method: list(map(float, column))
+    for method, *column in zip(*map(str.split, _A4.strip().splitlines()), strict=True)
+}
+CIFAR10_MEANS = {"mood": 97.9, "csi": 94.3, "rot-trans": 90.0}  # The last two: CSI's repository.
 ONE_CLASS = {
-    "cifar10": [("GeneralAD", GENERAL_AD, 99.3), ("MOOD", MOOD, 97.9)],
+    "cifar10": [("GeneralAD", GENERAL_AD, 99.3), ("MOOD", MOOD, CIFAR10_MEANS["mood"])],
     "cifar100 standard": [("GeneralAD", GENERAL_AD, 98.4)],
     "cifar100 csi": [
-        ("MOOD", MOOD, 94.8),
-        *((name, "MOOD's Table A4", a) for name, a in _MOOD_TABLE_A4.items()),
+        ("MOOD", MOOD, TABLE_A4["mood"][-1]),
+        *((name, "MOOD's Table A4", TABLE_A4[name][-1]) for name in [*TABLE_A4][-2::-1]),
     ],
     "imagenet30": [("MOOD", MOOD, 92.0)],
 }
@@ -70,6 +96,29 @@ MULTI_CLASS = {
         Energy      91.02 85.58 83.98 87.68
         MSP         87.36 79.92 79.82 80.75"""),
 }  # fmt: skip
+# CIFAR-10 against CIFAR-100, from CSI's repository and of SSD's released model.
+COMPARATORS_ON_CIFAR10 = {
+    "csi-labelled": ("ResNet-18", 92.3),
+    "ssd": ("ResNet-50", 90.6),
+    "csi": ("ResNet-18", 89.3),
+    "rot-trans": ("As CSI's authors ran it", 82.5),
+}
+
+
+def of_methods(summary: dict[str, Any]) -> dict[str, dict[str | None, float]]:
+    """For a sweep's task, each method's published AUROC by normal class.
+
+    The mean is under None, and only if the sweep has every class.
+    """
+    first = summary["classes"][0]
+    names = sorted([first["name"], *first["auroc_against"]])
+    whole = len(summary["classes"]) == len(names)
+    if len(names) == 20 and summary["provenance"].get("superclasses") == "csi":
+        keys = [*names, *[None] * whole]
+        return {name: dict(zip(keys, a, strict=False)) for name, a in TABLE_A4.items()}
+    return (
+        {k: {None: a} for k, a in CIFAR10_MEANS.items()} if whole and set(names) == CIFAR10 else {}
+    )
 
 
 def _image_counts(summary: dict[str, Any], task: str) -> tuple[str, str]:
@@ -93,9 +142,8 @@ def beside_sweep(summary: dict[str, Any]) -> list[Table]:
     else:
         return []
     ours, whole = _image_counts(summary, task)
-    network = f"{facts['backbone']}, {facts['image_size']} px"
     rows = [
-        [f"This run: {d['detector']}", network, ours, percent(d["mean"], "auroc")]
+        [f"This run: {d['detector']}", d["network"], ours, percent(d["mean"], "auroc")]
         for d in summary["detectors"]
     ]
     rows += [[name, backbone, whole, f"{auroc:.1f}"] for name, backbone, auroc in ONE_CLASS[task]]
@@ -103,7 +151,7 @@ def beside_sweep(summary: dict[str, Any]) -> list[Table]:
 
 
 def beside_benchmark(summary: dict[str, Any]) -> list[Table]:
-    """A table of the first detector's AUROC beside published results; [] if none are comparable."""
+    """Each network's first detector's AUROC beside published results; [] if none are comparable."""
     if (task := summary["provenance"]["known_as"]) not in MULTI_CLASS:
         return []
     network, text = MULTI_CLASS[task]
@@ -111,13 +159,20 @@ def beside_benchmark(summary: dict[str, Any]) -> list[Table]:
     if not (shared := [name for name in header if name in summary["distance"]]):
         return []
     ours, whole = _image_counts(summary, task)
-    first = summary["results"][: len(summary["distance"])]
-    cells = {row["ood"]: percent(row, "auroc") for row in first}
-    method, backbone = f"This run: {first[0]['detector']}", summary["provenance"]["backbone"]
-    rows = [[method, backbone, ours, *(cells[ood] for ood in shared)]]
+    rows = []
+    for arm, cost in summary["training"].items():
+        first = [row for row in summary["results"] if row["network"] == arm][
+            : len(summary["distance"])
+        ]
+        cells = {row["ood"]: percent(row, "auroc") for row in first}
+        method = f"This run: {first[0]['detector']}"
+        rows.append([method, cost["network"], ours, *(cells[ood] for ood in shared)])
+    for name, (backbone, auroc) in COMPARATORS_ON_CIFAR10.items():
+        if name in summary["training"] and (task, shared[0]) == ("cifar10", "cifar100"):
+            rows.append([name, backbone, whole, f"{auroc}", *"-" * len(shared[1:])])
     for name, *values in lines:
         if set(chosen := [values[header.index(ood)] for ood in shared]) != {"-"}:
             rows.append([name, MOOD if name == "MOOD" else network, whole, *chosen])
     counts = ", ".join(summary["provenance"]["ood_images"])
-    note = f"AUROC, from the MOOD and DML papers. Our OOD images: {counts}."
+    note = f"AUROC, as the methods' authors give it. Our OOD images: {counts}."
     return [Table(TITLE, [*LABELS, *shared], rows, labels=len(LABELS), note=note)]

@@ -16,7 +16,8 @@ Summary = dict[str, Any]
 def setup(summary: Summary) -> str:
     """A sentence on the network and the image counts."""
     text = "{backbone} at {image_size} px; {train_images:,} training, {test_images:,} test images."
-    return text.format_map(summary["provenance"])
+    own = " Each comparator has its own network." * ("own_networks" in summary["provenance"])
+    return text.format_map(summary["provenance"]) + own
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Scored:
     """One fitted detector, and the test sets that it has scored."""
 
     fitting: Fitting
+
+    @property
+    def network(self) -> str:
+        """The name and input size of the network that it reads."""
+        network = self.fitting.features.networks[0]
+        return f"{network.name}, {network.preprocessing.sides} px"
 
     def measured(self) -> dict[str, Measurement]:
         """The metrics against each OOD set or, in a sweep, of the normal class."""
@@ -94,6 +101,17 @@ class Results:
 
     summary: Summary
     scores: list[Any]  # ClassScores or ArmScores
+
+
+def by_class(results: Sequence[ClassScores]) -> list[ClassScores]:
+    """A sweep's results, with all the methods' detectors joined for each class and seed."""
+    joined: dict[tuple[str, int], ClassScores] = {}
+    for each in results:
+        earlier = joined.get((each.name, each.seed), each)
+        joined[each.name, each.seed] = replace(
+            each, by_detector=earlier.by_detector | each.by_detector
+        )
+    return list(joined.values())
 
 
 R = TypeVar("R", bound=ClassScores)

@@ -10,24 +10,31 @@ from ood_models.evaluation.defects import Judged, by_kind, by_pixel
 from ood_models.evaluation.measured import Measurement, mean_over_seeds
 from ood_models.evaluation.patch_fitting import PatchFitting
 from ood_models.features.references import ID
-from ood_models.reports import closeup, defects, figures
+from ood_models.reports import closeup, defects, figures, methods
 from ood_models.reports.page import render_page
 from ood_models.reports.published import beside_sweep
-from ood_models.reports.records import ClassScores, Summary, setup
+from ood_models.reports.records import ClassScores, Scored, Summary, setup
 from ood_models.reports.tables import HEADINGS, Table, csv_bytes, metric_table, percent, table_files
 
 BRIEF = ("auroc", "interval", "fpr95", "tpr", "ood_rejected")
 
 
-def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
-    """What `--json` prints: each detector's figures for each class, and their means."""
-    detectors = []
+def summarise(about: Summary, results: Sequence[ClassScores], firsts: Mapping[str, str]) -> Summary:
+    """What `--json` prints: each detector's figures for each class, and their means.
+
+    `firsts` has the label of each method's first detector.
+    """
+    detectors, runs = [], dict[str, list[Scored]]()
     for detector in dict.fromkeys(name for result in results for name in result.by_detector):
         classes: dict[str, list[Measurement]] = {}
         for result in results:
             if scored := result.by_detector.get(detector):
                 classes.setdefault(result.name, []).append(scored.measured()[result.name])
-        detectors.append(_summarise_detector(detector, classes))
+                runs.setdefault(detector, []).append(scored)
+        network = {"network": runs[detector][0].network}
+        detectors.append(_summarise_detector(detector, classes) | network)
+    means = {each["detector"]: each["mean"]["auroc"] for each in detectors}
+    firsts = {method: label for method, label in firsts.items() if label in runs}
     mean, count = detectors[0]["mean"], len(detectors[0]["classes"])
     categories = [
         each for each in results if each.seed == results[0].seed and each.first.fitting.pools
@@ -35,9 +42,15 @@ def summarise(about: Summary, results: Sequence[ClassScores]) -> Summary:
     against = "its own defects" if categories else "the others"
     return {
         "mean_auroc": mean["auroc"],
+        "methods": {method: means[label] for method, label in firsts.items()},
+        "training": {
+            m: {"detector": d} | methods.training_cost(runs[d]) for m, d in firsts.items()
+        },
         "classes": detectors[0]["classes"],
         "headline": f"{about['dataset']}: mean one-class AUROC {percent(mean, 'auroc')}% "
-        f"over {count} class{'es' if count > 1 else ''}",
+        f"over {count} class{'es' if count > 1 else ''}"
+        + f" with {detectors[0]['detector']}"
+        * (len(firsts) > 1),
         "protocol": f"One-class protocol: each class in turn is normal, and {against} are OOD. "
         f"{setup(about)}",
         "detectors": detectors,
@@ -107,8 +120,9 @@ def _keyed(figures: Mapping[str, dict[str, float]]) -> dict[str, float]:
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:
-    """A table for each detector. `brief` is for the terminal."""
-    return [
+    """The methods side by side, and a table for each detector. `brief` is for the terminal."""
+    compared = [] if set(summary["methods"]) <= {"mood"} else methods.sweep_tables(summary, brief)
+    each = [
         metric_table(
             result["detector"],
             "Normal class",
@@ -117,7 +131,8 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
             totals=1,
         )
         for result in summary["detectors"]
-    ] + [*defects.tables(summary.get("defects", [])), *([] if brief else beside_sweep(summary))]
+    ] + defects.tables(summary.get("defects", []))
+    return each + compared if brief else compared + each + beside_sweep(summary)
 
 
 def score_tables(results: Sequence[ClassScores]) -> Iterator[pa.Table]:
@@ -148,28 +163,28 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
         shown = ranked[: figures.MOST_ANNOTATED]
         parts = {name: closeup.groups(first_seed[name]).values() for name in shown}
         pairs = {name: (normal.scores, ood.scores) for name, (normal, ood) in parts.items()}
-        return closeup.draw(first_seed[hardest]) | {
-            "auroc_matrix.png": figures.auroc_matrix(detector, names, columns, matrix),
-            "roc.png": figures.roc_curves(pairs),
-        }
+        drawn = closeup.draw(first_seed[hardest]) | {"roc.png": figures.roc_curves(pairs)}
+        if "defects" not in summary:
+            drawn["auroc_matrix.png"] = figures.auroc_matrix(detector, names, columns, matrix)
+        return drawn
 
     drawn, listed = closeup.cached([result.first for result in results], draw), tables(summary)
     captions = {
-        "AUROC of each pair of classes": drawn["auroc_matrix.png"],
-        "ROC curves, hardest class first": drawn["roc.png"],
-        f"Scores with {hardest}, the hardest class, as normal": drawn["scores.png"],
-        f"t-SNE of the features, with {hardest} as normal": drawn["features.png"],
+        "auroc_matrix.png": "AUROC of each pair of classes",
+        "roc.png": "ROC curves, hardest class first",
+        "scores.png": f"Scores with {hardest}, the hardest class, as normal",
+        "features.png": f"t-SNE of the features, with {hardest} as normal",
     }
+    pictures = {caption: drawn[file] for file, caption in captions.items() if file in drawn}
     worst_mistakes = {
         f"The worst mistakes with {hardest} as normal": closeup.worst_mistakes(first_seed[hardest])
     }
     for result in results if "defects" in summary else ():
-        captions.pop("AUROC of each pair of classes", None)
         if strips := defects.overlays(_judged(result), result.first.fitting.features.pixel_range):
             worst_mistakes.setdefault(f"Heatmaps of {result.name}", strips)
     named_matrix = ([name, *row] for name, row in zip(names, matrix, strict=True))
     made = {
-        "report.html": render_page(summary, listed, captions, worst_mistakes),
+        "report.html": render_page(summary, listed, pictures, worst_mistakes),
         "results.csv": csv_bytes(["detector", "class", *keys, "notes"], rows),
         "auroc_matrix.csv": csv_bytes(["class", *columns], named_matrix),
     }

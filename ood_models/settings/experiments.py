@@ -13,7 +13,8 @@ from ood_models.settings.base import (
     Settings,
     setting,
 )
-from ood_models.settings.methods import METHODS
+from ood_models.settings.comparators import COMPARATORS
+from ood_models.settings.methods import METHODS, ONE_CLASS_DETECTOR
 from ood_models.settings.recipes import (
     DML_RECIPES,
     Augmentation,
@@ -89,13 +90,26 @@ class StartSettings(TrainingSettings):
             return {}
         if "backbone" in chosen or "checkpoint" in chosen:
             return {name: value for name, value in values.items() if name != "arch"}
-        if not cls._is_dml(chosen):
+        names = cls._trained(chosen)
+        if all(name in COMPARATORS for name in names):
+            return {"arch": "auto", "crop": True}
+        if not cls._is_dml(names):
             return values
         return {"arch": cls.DML_ARCHITECTURES.get(str(chosen.get("preset")), "auto"), "crop": True}
 
     @classmethod
-    def _is_dml(cls, chosen: Mapping[str, Any]) -> bool:
-        return str(chosen.get("recipe")).partition(":")[0] in DML_RECIPES
+    def _trained(cls, chosen: Mapping[str, Any]) -> list[str]:
+        """The names of the recipe or the methods."""
+        return [str(chosen.get("recipe")).partition(":")[0]]
+
+    @classmethod
+    def _is_dml(cls, names: list[str]) -> bool:
+        return names[0] in DML_RECIPES
+
+    @property
+    def only_comparators(self) -> bool:
+        """Whether nothing else is trained, so that the network's flags describe theirs."""
+        return all(name in COMPARATORS for name in self._trained(vars(self)))
 
     def situation(self, scale: Scale, one_class: bool = False) -> Situation:
         """What decides the schedule for data of that scale."""
@@ -103,9 +117,11 @@ class StartSettings(TrainingSettings):
         return Situation(self.preset, from_scratch, one_class, scale)
 
     def architecture(self, scale: Scale) -> str | None:
-        """--arch, where `auto` is the DML paper's network for data of that scale."""
+        """--arch, where `auto` is a comparator's own network, or DML's for data of that scale."""
         if self.arch != "auto":
             return self.arch
+        if self.only_comparators:
+            return COMPARATORS[self._trained(vars(self))[0]].architecture(self.preset)
         return "resnet50" if scale == "imagenet" else "wrn-40-2"
 
 
@@ -157,9 +173,13 @@ class MethodSettings(StartSettings):
                 raise unknown_name("method", name, METHODS)
 
     @classmethod
-    def _is_dml(cls, chosen: Mapping[str, Any]) -> bool:
+    def _trained(cls, chosen: Mapping[str, Any]) -> list[str]:
         methods = chosen.get("method", "mood")
-        return "mood" not in (methods if isinstance(methods, list | tuple) else [methods])
+        return list(map(str, methods)) if isinstance(methods, list | tuple) else [str(methods)]
+
+    @classmethod
+    def _is_dml(cls, names: list[str]) -> bool:
+        return "mood" not in names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +200,20 @@ class SweepSettings(MethodSettings, PatchSettings):
         "standard", "CIFAR-100's grouping; csi is the paper's, which misplaces 15 classes."
     )
     finetune: bool = setting(False, "First fine-tune the backbone on each class.")
+
+    @classmethod
+    def defaults(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """With comparators, `paper` keeps its grouping, and its detector is for `mood` alone."""
+        values = super().defaults(chosen)
+        if chosen.get("preset") != "paper" or COMPARATORS.keys().isdisjoint(cls._trained(chosen)):
+            return values
+        return values | {"superclasses": "csi", "detector": ()}
+
+    @property
+    def usual_detectors(self) -> tuple[str, ...]:
+        """Those of a method that names none."""
+        beside = not COMPARATORS.keys().isdisjoint(self.method)
+        return (beside and self.PRESETS[self.preset].get("detector")) or (ONE_CLASS_DETECTOR,)
 
 
 @dataclass(frozen=True, kw_only=True)

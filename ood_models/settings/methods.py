@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ood_models.settings.comparators import COMPARATORS
+
 
 @dataclass(frozen=True)
 class Arm:
@@ -11,6 +13,7 @@ class Arm:
     recipes: tuple[str, ...]  # one network each; none to take the network as it is
     detectors: tuple[str, ...] = ()  # none for `feature_detectors`, which depend on the data
     after: str | None = None  # The stage whose network it takes, if not the last.
+    method: str = ""  # In a plan, the method that it belongs to.
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ METHODS = {
             )
         ),
     ),
+    **{name: Method(c.about, (Arm(name, (name,), (name,)),)) for name, c in COMPARATORS.items()},
 }
 
 

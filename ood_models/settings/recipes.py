@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ood_models.errors import UserError, unknown_name
+from ood_models.settings.comparators import COMPARATORS
 from ood_models.settings.specs import UserCode, absolute, read_options
 
 if TYPE_CHECKING:
     from ood_models.training.objectives.base import Objective
 
-Augmentation = Literal["none", "shift", "resized-crop"]
+Augmentation = Literal["none", "shift", "resized-crop", "simclr", "supcon"]
+Decay = Literal["cosine", "steps", "none"]
 Scale = Literal["cifar", "photographs", "imagenet"]
 """Images of up to 64 px; larger ones; and larger ones in about ImageNet's numbers."""
 REPLICA_STRIDE = 1_000_003  # so that one seed's replica is not the next seed's network
@@ -23,6 +25,20 @@ OBJECTIVES = {
     "logit-norm": "ood_models.training.objectives.logit_norm:LogitNorm",
     "vae": "ood_models.training.objectives.tokenizer:Tokenizer",
     "masked-tokens": "ood_models.training.objectives.masked_tokens:MaskedTokens",
+    "autoencoder": "ood_models.training.objectives.autoencoder:Autoencoder",
+    "dagmm": "ood_models.training.objectives.dagmm:DAGMM",
+    "dsebm": "ood_models.training.objectives.dsebm:DSEBM",
+    "wgan": "ood_models.training.objectives.wgan:WGAN",
+    "geom": "ood_models.training.objectives.transformations:Geom",
+    "rot": "ood_models.training.objectives.transformations:Rot",
+    "rot-trans": "ood_models.training.objectives.transformations:RotTrans",
+    "rot-labelled": "ood_models.training.objectives.transformations:RotLabelled",
+    "goad": "ood_models.training.objectives.goad:GOAD",
+    "simclr": "ood_models.training.objectives.contrastive:SimCLR",
+    "supcon": "ood_models.training.objectives.contrastive:SupCon",
+    "csi": "ood_models.training.objectives.csi:CSI",
+    "csi-labelled": "ood_models.training.objectives.csi:CSILabelled",
+    "godin": "ood_models.training.objectives.godin:GODIN",
 }
 """Each objective's class, named so that PyTorch loads only when one is used."""
 
@@ -49,7 +65,9 @@ def check_range(options: object, *names: str, most: float = math.inf, zero: bool
 class Schedule:
     """How any objective is optimised."""
 
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd", "lars"] = "adamw"
+    momentum: float = 0.9  # Adam's β₁ too
+    beta2: float = 0.999
     nesterov: bool = True  # SGD's kind of momentum
     epochs: int = 1
     batch_size: int = 64  # images in one update, over all workers
@@ -57,6 +75,7 @@ class Schedule:
     lr: float = 1e-3
     head_lr_scale: float = 1.0
     warmup: float = 0.1  # share of the run
+    decay: Decay = "cosine"  # of the rate, after that
     weight_decay: float = 0.05
     layer_decay: float = 1.0
     drop_path: float = 0.0
@@ -77,6 +96,7 @@ class Recipe(Schedule):
         check_range(self, "epochs", "batch_size", "accumulate", "lr", zero=False)
         check_range(self, "weight_decay", "head_lr_scale", "replica")
         check_range(self, "warmup", "layer_decay", "drop_path", "dropout", most=1)
+        check_range(self, "momentum", "beta2", most=0.99999)
         self.options  # noqa: B018  It checks them.
 
     @classmethod
@@ -122,6 +142,7 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "mcf": ("A cosine head with focal loss.", {"loss": "focal", "head": "cosine"}),
     "mnc": ("A cosine head with center loss.", {"loss": "center", "head": "cosine"}),
     "logit-norm": ("Cross-entropy on logits of a fixed length.", {"loss": "logit-norm"}),
+    **{name: (f"The network of the method {name}.", c.recipe) for name, c in COMPARATORS.items()},
 }
 """The papers' uses of the objectives. An objective's own name is a recipe too."""
 DML_RECIPES = ("cross-entropy", "mcf", "mnc", "logit-norm")
@@ -149,6 +170,7 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     | {"omega_from": 50 / 90, "omega_full": 70 / 90},
     "dml-short": _C2 | {"epochs": 20, "batch_size": 64, "warmup": 0.15},
     "tiny": {"epochs": 2, "batch_size": 16, "lr": 3e-3, "vocabulary": 32},
+    **{k: v for name, each in COMPARATORS.items() for k, v in each.schedules(name).items()},
 }
 
 
@@ -163,6 +185,8 @@ class Situation:
 
     def schedule(self, recipe: str) -> str:
         """The name in SCHEDULES for this recipe here."""
+        if recipe in COMPARATORS:
+            return f"{recipe}-{self.preset}" if self.preset in ("fast", "tiny") else recipe
         if self.preset == "tiny" or recipe == "tokenizer":
             return "tiny" if self.preset == "tiny" else "tokenizer"
         if self.from_scratch and recipe in DML_RECIPES:

@@ -21,6 +21,7 @@ def worker_bytes(recipe: Recipe, network: Network, workers: int, device: str) ->
     if device == "cuda":
         return fixed
     images = math.ceil(recipe.batch_size / (workers * recipe.accumulate))
+    images *= recipe.objective.views * recipe.objective.passes
     return fixed + int(ACTIVATION_COPIES * images * _activation_bytes(model, network))
 
 

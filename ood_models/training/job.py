@@ -27,7 +27,11 @@ KEYED_OPTIONS = {
     **{"omega": 0.005, "omega_from": 0.3, "omega_full": 0.4, "centre_scaled": True},
     "mask_ratio": 0.4,
 }
-UNKEYED_VALUES = {"nesterov": True, "bias": True, "replica": 0}  # It had none of these.
+# It had none of these.
+UNKEYED_VALUES = {
+    **{"nesterov": True, "bias": True, "replica": 0},
+    **{"decay": "cosine", "momentum": 0.9, "beta2": 0.999},
+}
 
 
 @dataclass(frozen=True)
@@ -125,8 +129,10 @@ def check_job(recipe: Recipe, images: ImageSet, workers: int) -> None:
             "A one-way head has zero loss whatever the network does, so it would learn nothing. "
             "The training data must name two classes or more, even if only one is trained on."
         )
-    if (batch := min(recipe.batch_size, len(images))) < workers * recipe.accumulate:
+    fewest = workers * recipe.accumulate * recipe.objective.fewest_images
+    if (batch := min(recipe.batch_size, len(images))) < fewest:
         raise UserError(
             f"A batch of {batch} images cannot be shared by {workers} workers in "
-            f"{recipe.accumulate} passes each. Lower --workers or --accumulate."
+            f"{recipe.accumulate} passes each. That takes {fewest}: lower --workers or "
+            "--accumulate, or raise --batch-size."
         )

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from safetensors.torch import load, save
-from timm.optim import param_groups_layer_decay
+from timm.optim import Lars, param_groups_layer_decay
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ood_models.settings.recipes import Augmentation, Recipe
+from ood_models.settings.recipes import Augmentation, Decay, Recipe
 from ood_models.storage.artifact import Artifact, json_bytes
 from ood_models.training.augment import augment
 from ood_models.training.batches import Batch
@@ -20,16 +20,23 @@ from ood_models.training.objectives.base import Objective, Outputs
 STATE = "state.safetensors"
 
 
-def rate(step: int, steps: int, warmup: float) -> float:
-    """The share of the peak learning rate: a linear rise, then a cosine down to 0."""
+def rate(step: int, steps: int, warmup: float, decay: Decay = "cosine") -> float:
+    """The share of the peak learning rate: a linear rise, then the `decay`.
+
+    That is a cosine down to 0, none, or steps to a tenth at half and at three quarters of the run.
+    """
     rising = int(warmup * steps)
     if step < rising:
         return (step + 1) / rising
+    if decay == "none":
+        return 1.0
+    if decay == "steps":
+        return 0.1 ** ((2 * step >= steps) + (4 * step >= 3 * steps))
     return (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
 
 
 def parameter_groups(objective: Objective, recipe: Recipe, apart: set[int]) -> list[dict[str, Any]]:
-    """The main optimiser's groups, without the ids in `apart`. Only SGD decays biases and norms."""
+    """The main optimiser's groups, without the ids in `apart`. AdamW spares biases and norms."""
     backbone, exempt = objective.backbone, recipe.optimizer == "adamw"
     groups = param_groups_layer_decay(
         backbone,
@@ -39,9 +46,11 @@ def parameter_groups(objective: Objective, recipe: Recipe, apart: set[int]) -> l
         layer_decay=recipe.layer_decay,
     )
     taken = apart | {id(each) for each in backbone.parameters()}
+    undecayed = set(map(id, objective.undecayed()))
     for each in objective.parameters():
         if each.requires_grad and id(each) not in taken:
-            decay = 0.0 if exempt and each.ndim < 2 else recipe.weight_decay
+            spared = id(each) in undecayed or (exempt and each.ndim < 2)
+            decay = 0.0 if spared else recipe.weight_decay
             groups.append(
                 {"params": [each], "weight_decay": decay, "lr_scale": recipe.head_lr_scale}
             )
@@ -50,6 +59,21 @@ def parameter_groups(objective: Objective, recipe: Recipe, apart: set[int]) -> l
     for group in groups:
         merged.setdefault((group["lr_scale"], group["weight_decay"]), []).extend(group["params"])
     return [{"lr_scale": s, "weight_decay": d, "params": p} for (s, d), p in merged.items()]
+
+
+def main_optimizer(groups: list[dict[str, Any]], recipe: Recipe) -> torch.optim.Optimizer:
+    """The recipe's optimiser. `adam` adds weight decay to the gradient, and `adamw` does not."""
+    if recipe.optimizer == "lars":
+        return Lars(groups, momentum=recipe.momentum, always_adapt=True)
+    if recipe.optimizer != "sgd":
+        kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+        return kind(groups, betas=(recipe.momentum, recipe.beta2), fused=True)
+    nesterov = recipe.nesterov and recipe.momentum > 0
+    sgd = torch.optim.SGD(groups, momentum=recipe.momentum, nesterov=nesterov, fused=True)
+    # Fused SGD leaves them uninitialised if float16 overflows in the first step.
+    for each in (each for group in groups for each in group["params"]):
+        sgd.state[each]["momentum_buffer"] = torch.zeros_like(each)
+    return sgd
 
 
 class Learner:
@@ -61,15 +85,7 @@ class Learner:
         own = objective.own_optimizers()
         apart = {id(p) for each in own for group in each.param_groups for p in group["params"]}
         groups = parameter_groups(objective, job.recipe, apart)
-        main: torch.optim.Optimizer
-        if job.recipe.optimizer == "sgd":
-            main = torch.optim.SGD(groups, momentum=0.9, nesterov=job.recipe.nesterov, fused=True)
-            # Fused SGD leaves them uninitialised if float16 overflows in the first step.
-            for each in (each for group in groups for each in group["params"]):
-                main.state[each]["momentum_buffer"] = torch.zeros_like(each)
-        else:
-            main = torch.optim.AdamW(groups, fused=True)
-        self.optimizers = [main, *own]
+        self.optimizers = [main_optimizer(groups, job.recipe), *own]
         self.scaler = torch.amp.GradScaler(device, enabled=job.runtime.precision == "float16")
         self.shared = DistributedDataParallel(objective) if job.workers > 1 else None
 
@@ -87,8 +103,9 @@ class Learner:
     def update(self, batch: Batch, whole: int, step: int, steps: int) -> list[Outputs]:
         """One step on this worker's share of a batch of `whole` images."""
         recipe, passes = self.job.recipe, []
+        share = rate(step, steps, recipe.warmup, recipe.decay)
         for group in self.optimizers[0].param_groups:
-            group["lr"] = recipe.lr * group["lr_scale"] * rate(step, steps, recipe.warmup)
+            group["lr"] = recipe.lr * group["lr_scale"] * share
         model = (self.shared or self.objective).train()
         parts = zip(*(each.tensor_split(recipe.accumulate) for each in batch), strict=True)
         for number, part in enumerate(parts, 1):
@@ -98,6 +115,8 @@ class Learner:
                 # Workers' gradients are averaged, and their shares may differ in size.
                 self.scaler.scale(sums["loss"] * self.job.workers / whole).backward()
             passes.append({name: value.detach() for name, value in sums.items()})
+        for each in self.objective.resting(step):
+            each.grad = None
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()

@@ -47,6 +47,7 @@ def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = 
     history |= {"steps": steps, "continued_from": start}
     points, sent = history["points"], 0
     saved = reported = time.monotonic()
+    began = saved - history.get("seconds", 0)
     # On the CPU, so that agreeing on the time at every step never waits for a GPU.
     group = distributed.new_group(backend="gloo") if job.workers > 1 else None
     passes: list[Outputs] = []
@@ -58,7 +59,8 @@ def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = 
         epoch, into_epoch = divmod(taken, order.steps_per_epoch)
         judged = bool(job.validation and not into_epoch and epoch in rungs(recipe))
         if not into_epoch or taken % math.ceil(steps / POINTS) == 0:
-            point = _figures(learner, passes) | {"lr": recipe.lr * rate(step, steps, recipe.warmup)}
+            lr = recipe.lr * rate(step, steps, recipe.warmup, recipe.decay)
+            point = _figures(learner, passes) | {"lr": lr}
             passes.clear()
             if not into_epoch:
                 point |= _evaluate(learner, held_out, rank, step / steps)
@@ -72,10 +74,10 @@ def train(job: Job, report: Report | None = None, checkpoint: Artifact | None = 
                 auroc = job.validation.auroc(learner.objective, held_out.images, job.runtime)
                 point |= {"epoch": epoch, "auroc": auroc}
             points.append({"step": taken, **point})
+        history["seconds"] = (now := time.monotonic()) - began
         if taken == steps and rank == 0:
             seen = job.network.seen() | set(images.digests)
             learner.objective.save(job.result, seen, {HISTORY: json_bytes(history)})
-        now = time.monotonic()
         due = [judged or now - saved > job.save_every, now - reported > SECONDS_BETWEEN_REPORTS]
         saves, reports = _agreed(due, group)
         if saves or reports or taken == steps:

@@ -116,7 +116,7 @@ def test_a_method_with_an_objective_from_a_file_works_in_a_sweep(data, tmp_path,
     )
     names = [each["detector"] for each in summary["detectors"]]
     assert names == ["mine: msp", "frozen: local-mahalanobis"]
-    assert {"loss", "auroc"} < children(summary)["red"].data.metrics.keys()
+    assert {"loss", "auroc"} < children(summary)["red with mine"].data.metrics.keys()
 
 
 def test_a_researchers_own_classifier_and_detector(data, tmp_path):

@@ -1,6 +1,5 @@
 """A classifier trained with cross-entropy, on which the other supervised objectives build."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ood_models.features.embeddings import HeadKind
+from ood_models.features.embeddings import Head, HeadKind
 from ood_models.networks.head import HeadLayer
 from ood_models.networks.network import Network
 from ood_models.settings.recipes import check_range
-from ood_models.storage.artifact import Artifact
 from ood_models.training.objectives.base import Objective, Outputs
 
 
@@ -34,14 +32,16 @@ class CrossEntropy(Objective):
 
     def __init__(self, network: Network, backbone: nn.Module, options: Any) -> None:
         super().__init__(network, backbone, options)
-        with torch.no_grad():
-            width = self.features(torch.zeros(1, 3, *network.preprocessing.shape)).shape[1]
-        self.head = HeadLayer.random(len(network.classes), width, options.head)
+        self.head = HeadLayer.random(len(network.classes), self.width(), options.head)
         if not options.bias:
             self.head.bias.requires_grad_(False)
 
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:
-        logits = self.head(features := self.features(pixels))
+        return self.classified(self.features(pixels), labels, done)
+
+    def classified(self, features: torch.Tensor, labels: torch.Tensor, done: float) -> Outputs:
+        """The loss and the accuracy, from (N, d) features."""
+        logits = self.head(features)
         loss = self.loss(features, logits, labels, done)
         return {"loss": loss, "accuracy": (logits.argmax(1) == labels).float()}
 
@@ -52,5 +52,5 @@ class CrossEntropy(Objective):
         smoothing = self.options.label_smoothing
         return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
 
-    def save(self, artifact: Artifact, seen: Collection[str], more: Mapping[str, bytes]) -> None:
-        self.network.save(artifact, self.backbone, self.head.arrays(), seen, more)
+    def classifier(self) -> Head:
+        return self.head.arrays()

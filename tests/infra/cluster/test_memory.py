@@ -32,11 +32,11 @@ def test_a_limit_on_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, cont
 def test_fewer_train_at_once_in_less_memory_or_with_larger_batches(store, monkeypatch):
     network = random_network(untrained_network("wrn-10-1"), 0, store)
     hardware = Hardware(Runtime("cpu", "float32"), cpus=16, gpus=0)
-    plan = SimpleNamespace(hardware=hardware, workers=1, network=network)
+    plan = SimpleNamespace(hardware=hardware, workers=1, network=network, own={})
 
     def at_once(free, *recipes):
         monkeypatch.setattr(memory, "available", lambda: free * GB)
-        return jobs_at_once(plan, 10, recipes)
+        return jobs_at_once(plan, 10, dict(enumerate(recipes)))
 
     small, large = (Recipe.of("focal", batch_size=size) for size in (16, 16_000))
     assert [at_once(free, small) for free in (64, 7, 1)] == [4, 2, 1]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import logsumexp, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 from sklearn.covariance import EmpiricalCovariance, LedoitWolf, ShrunkCovariance
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
@@ -43,38 +43,63 @@ def detector(request):
     return make_detector(request.param)
 
 
-def test_higher_is_more_ood(detector):
-    detector.fit(clusters(150, 0))
-    assert auroc(detector.score(clusters(60, 1)), detector.score(clusters(60, 2, first=5))) > 0.9
+@pytest.fixture
+def read(detector):
+    """Gives features the layout of the detector's readout, from a network that knows three axes."""
+
+    def layout(plain):
+        rows = plain.embeddings
+        sure = rows[:, :3].max(axis=1, keepdims=True)
+        views = log_softmax(sure[..., None] * np.eye(4) + rows[:, None, -4:], axis=2)
+        true_views, first = views.diagonal(0, 1, 2), [rows] * ("head" in detector.needs)
+        columns = {
+            "memberships": [rows, softmax(rows[:, :3], axis=1)],
+            "energy-terms": [np.square(rows[:, -1:]), -sure],
+            "inversion-errors": [np.square(rows[:, 3:])],
+            "view-softmaxes": [views.reshape(len(rows), -1)],
+            "view-likelihoods": [*first, true_views],
+            "turned-projections": [rows, sure] * 4,
+            "turned-logits": [rows, rows[:, :3]],
+            "perturbed-cosines": [rows, np.tanh(sure * np.arange(1, 8))],
+        }.get(detector.readout.partition(":")[0], [rows])
+        return replace(plain, embeddings=np.hstack(columns).astype("f4"))
+
+    return layout
 
 
-def test_order_and_batching_change_nothing(detector):
-    train, test = clusters(150, 0), clusters(2500, 1)
+def test_higher_is_more_ood(detector, read):
+    detector.fit(read(clusters(150, 0)))
+    normal, ood = read(clusters(60, 1)), read(clusters(60, 2, first=5))
+    assert auroc(detector.score(normal), detector.score(ood)) > 0.9
+
+
+def test_order_and_batching_change_nothing(detector, read):
+    train, test = read(clusters(150, 0)), read(clusters(2500, 1))
     whole = detector.fit(train).score(test)
     detector.fit(train.take(np.random.default_rng(0).permutation(150)))
     parts = [detector.score(test.take(rows)) for rows in (slice(1), slice(1, 1), slice(1, None))]
     np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-3, atol=1e-3)
 
 
-def test_saving_round_trips(detector, store):
-    detector.fit(clusters(150, 0)).save(artifact := Artifact(store, "detector"))
-    loaded = type(detector).load(artifact)
-    np.testing.assert_allclose(loaded.score(clusters(9, 1)), detector.score(clusters(9, 1)))
+def test_saving_round_trips(detector, read, store):
+    detector.fit(read(clusters(150, 0))).save(artifact := Artifact(store, "detector"))
+    loaded, test = type(detector).load(artifact), read(clusters(9, 1))
+    np.testing.assert_allclose(loaded.score(test), detector.score(test))
 
 
-def test_misuse_is_refused(detector):
+def test_misuse_is_refused(detector, read):
     with pytest.raises(UserError, match="not been fitted"):
         detector.score(clusters(3, 0))
-    detector.fit(clusters(150, 0))
-    for wrong in features(np.ones((2, 17))), features(np.ones((2, 16)), network="other"):
+    detector.fit(read(clusters(150, 0)))
+    for wrong in features(np.ones((2, 17))), read(features(np.ones((2, 16)), network="other")):
         with pytest.raises(UserError, match="another network"):
             detector.score(wrong)
 
 
 @pytest.mark.parametrize("rows", [np.ones((20, 8)), np.zeros((20, 8)), np.eye(20, 8)])
-def test_degenerate_data_gives_finite_scores(detector, rows):
-    detector.fit(classified(rows, np.arange(20) % 2))
-    scores = detector.score(classified([np.zeros(8), np.ones(8), np.arange(8)]))
+def test_degenerate_data_gives_finite_scores(detector, read, rows):
+    detector.fit(read(classified(rows, np.arange(20) % 2)))
+    scores = detector.score(read(classified([np.zeros(8), np.ones(8), np.arange(8)])))
     assert np.isfinite(scores).all()
 
 
@@ -146,6 +171,8 @@ def test_more_neighbours_than_images_is_a_clear_error():
         ("knn:k=2.5", "wrong kind"),
         ("knn:k=0", "at least 1"),
         ("mahalanobis:shrinkage=2", "from 0 to 1"),
+        ("oc-svm:nu=0", "nu must be above 0"),
+        ("csi:samples=0", "samples must be above 0"),
     ],
 )
 def test_a_wrong_name_or_option_says_how_to_fix_it(spec, message):

@@ -67,3 +67,38 @@ def test_imagenet_labels_are_a_marked_leak_on_imagenet30(tmp_path, plan):
     assert plan(backbone="resnet18.a1_in1k").facts["label_leak"]
     with pytest.raises(UserError, match="pre-training-only"):
         plan(preset="paper")
+
+
+def test_a_comparator_keeps_its_own_network_beside_moods(tmp_path, plan):
+    class_folders(tmp_path, train=30)
+    found = plan(method=["mood", "geom", "dagmm"], image_size=64, detector=["geom", "knn"])
+    own = {spec: (each.name, each.preprocessing.size) for (spec, _), each in found.own.items()}
+    assert own == {"geom": ("wrn-10-4", 32), "dagmm": ("encoder-64-5", 32)}
+    assert found.network.preprocessing.size == 64
+    assert found.methods == {"mood": "frozen: knn", "geom": "geom", "dagmm": "dagmm: knn"}
+    assert not plan(method=["geom", "rot"]).own  # Both start from the backbone.
+
+
+def test_the_papers_preset_gives_its_detector_to_mood_alone(tmp_path, plan):
+    class_folders(tmp_path, train=30)
+    found = plan(method=["mood", "rot"], preset="paper")
+    assert [arm.detectors for arm in found.arms] == [("mahalanobis:shrinkage=0",), ("rot",)]
+    alone = SweepSettings.of(method=["rot"], preset="paper")
+    assert (alone.superclasses, alone.architecture("cifar")) == ("csi", "wrn-16-4")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"method": "godin"}, "Use mood benchmark"),
+        ({"method": "dagmm"}, "trains the small encoder"),
+        ({"method": "rot", "detector": "csi"}, "Add --method csi"),
+        ({"method": "rot", "detector": "msp"}, "needs a classifier"),
+        ({"method": "csi", "batch_size": 1}, "That takes 2"),
+        ({"detector": "geom"}, "Add --method geom"),
+    ],
+)
+def test_a_comparators_misuse_is_named(tmp_path, plan, given, message):
+    class_folders(tmp_path, train=30)
+    with pytest.raises(UserError, match=message):
+        plan(**given)

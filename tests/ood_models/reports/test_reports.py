@@ -5,6 +5,7 @@ from PIL import Image
 
 from ood_models.data.sources.known_datasets import CIFAR10
 from ood_models.reports import figures
+from ood_models.reports.methods import sweep_tables
 from ood_models.reports.published import beside_benchmark, beside_sweep
 from ood_models.reports.tables import Table, latex, markdown, percent, table_files
 
@@ -12,7 +13,7 @@ FACTS = {"backbone": "net", "image_size": 224, "train_images": 50_000, "test_ima
 
 
 def sweep(dataset, names, **facts):
-    detectors = [{"detector": "knn", "mean": {"auroc": 0.5}}]
+    detectors = [{"detector": "knn", "network": "net", "mean": {"auroc": 0.5}}]
     classes = [{"name": name} for name in names]
     return beside_sweep(
         {
@@ -34,16 +35,14 @@ def test_published_figures_stand_only_beside_the_same_task():
 
 def test_a_benchmark_is_compared_on_the_sets_that_it_shares():
     names = ["cifar100", "textures32"]
-    results = [{"detector": "knn", "ood": name, "auroc": 0.5} for name in names]
+    results = [{"network": "csi", "detector": "csi", "ood": name, "auroc": 0.5} for name in names]
     summary = {"dataset": "cifar10", "distance": dict.fromkeys(names), "results": results}
+    summary["training"] = {"csi": {"network": "net"}}
     (table,) = beside_benchmark(
         summary | {"provenance": FACTS | {"ood_images": [], "known_as": "cifar10"}}
     )
-    assert (table.header[3:], table.rows[1][-1], table.rows[2][-1]) == (
-        ["cifar100"],
-        "99.4",
-        "91.36",
-    )
+    assert table.header[3:] == ["cifar100"]
+    assert [row[-1] for row in table.rows[:4]] == ["50.00", "89.3", "99.4", "91.36"]
 
 
 def test_names_stay_text_in_markdown_and_latex():
@@ -76,3 +75,26 @@ def test_figures_take_constant_scores_single_images_and_any_name():
         figures.collapse_against_auroc(dict.fromkeys(names, point)),
     ]
     assert {Image.open(io.BytesIO(png)).format for png in drawn} == {"PNG"}
+
+
+def test_table_a4_has_each_class_beside_its_published_figure():
+    names = [f"class {number:02}" for number in range(20)]
+
+    def rows(count, grouping="csi"):
+        against = [dict.fromkeys(set(names) - {name}) for name in names]
+        classes = [
+            {"name": names[n], "auroc": 0.5, "auroc_against": against[n]} for n in range(count)
+        ]
+        summary = {
+            "classes": classes[::-1],
+            "detectors": [{"detector": "goad", "classes": classes, "mean": {"auroc": 0.5}}],
+            "training": {"goad": {"detector": "goad", "network": "net", "steps": 9, "seconds": 90}},
+            "provenance": {"superclasses": grouping, "device": "cpu", "precision": "float32"},
+        }
+        by_class, means = sweep_tables(summary, brief=False)
+        assert means.rows == [["goad", "net", by_class.rows[-1][1], "9", "1.5"]]
+        return [row[1] for row in by_class.rows]
+
+    assert rows(2) == ["50.00 (73.9)", "50.00 (69.2)", "50.00"]
+    assert rows(20)[-2:] == ["50.00 (82.6)", "50.00 (74.5)"]
+    assert set(rows(20, "standard")) == {"50.00"}

@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load
 
+from ood_models.data.imageset import ImageSet
 from ood_models.data.split import hold_out
+from ood_models.detectors import make_detector
 from ood_models.errors import UserError
+from ood_models.features.extraction import extract
 from ood_models.inference.runtime import Runtime
 from ood_models.networks.network import Network
 from ood_models.networks.resolve import random_network, untrained_network
@@ -87,6 +90,8 @@ def test_masked_tokens_are_predicted_from_the_rest_of_the_image(job):
     [
         ("mnc:epochs=3,optimizer=sgd,dropout=0.3", "wrn-10-1"),
         ("finetune:epochs=3,drop_path=0.3", "vit-2-32"),
+        ("adgan:epochs=3,optimizer=adam,momentum=0,decay=none", "encoder-2-1"),
+        ("ssd-plus:epochs=3,optimizer=lars,lr=1,augment=simclr", "encoder-2-8"),
     ],
 )
 def test_a_run_that_continues_is_the_run_that_never_stopped(job, spec, arch, tmp_path, monkeypatch):
@@ -104,6 +109,16 @@ def test_a_run_that_continues_is_the_run_that_never_stopped(job, spec, arch, tmp
     assert torch.equal(weights(stopped), whole)
     assert stopped.result.read_json("history.json")["continued_from"] == 7
     assert not stopped.work.children()
+
+
+def test_a_network_with_parts_trains_on_and_a_detector_names_the_part_that_it_lacks(job, store):
+    train(first := job("rot", "encoder-2-8"))
+    second = replace(job("geom"), network=Network.load(first.result))
+    train(second)
+    network, images = Network.load(second.result), ImageSet.load(second.held_out)
+    assert network.model_args["parts"] == {"geom": ["view-head", 8, 72]}
+    with pytest.raises(UserError, match="the recipe rot has trained"):
+        extract([images], network, second.runtime, store, readouts=[make_detector("rot").readout])
 
 
 def test_accumulating_recomputing_and_streaming_change_nothing(job, monkeypatch):

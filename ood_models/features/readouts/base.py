@@ -1,15 +1,18 @@
-"""Readouts: what is taken from a network for each image. A new one is a line in READOUTS."""
+"""The base class of readouts, and those that suit any network or any classifier."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
+from torch.nn import functional
 
-from ood_models.features.embeddings import POOLED, required
+from ood_models.errors import UserError
+from ood_models.features.embeddings import required
 from ood_models.networks.head import HeadLayer
-from ood_models.settings.specs import build
+
+STEP_SIZES = (0, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08)  # Generalized ODIN's
 
 
 @dataclass
@@ -23,6 +26,8 @@ class ForwardPass:
     run: Callable[[torch.Tensor], torch.Tensor]  # the backbone, from such inputs to (N, d)
     head: HeadLayer | None
     std: tuple[float, ...]  # what pixels from 0 to 1 were divided by
+    mean: tuple[float, ...] = ()  # what was first subtracted from them
+    parts: torch.nn.ModuleDict = field(default_factory=torch.nn.ModuleDict)
     _pooled: torch.Tensor | None = None
 
     @property  # Python 3.11's cached_property has one lock, so batches would run one at a time.
@@ -31,6 +36,12 @@ class ForwardPass:
         if self._pooled is None:
             self._pooled = self.run(self.inputs)
         return self._pooled
+
+    def part(self, name: str) -> Any:
+        """The float32 module that the network's objective trained and saved under this name."""
+        if name not in self.parts:
+            raise UserError(f"This detector reads a network that the recipe {name} has trained.")
+        return self.parts[name]
 
 
 @dataclass
@@ -76,6 +87,29 @@ class Perturbed(Readout):
 
 
 @dataclass
+class PerturbedCosines(Readout):
+    """Generalized ODIN's: the pooled feature, then S(x + ε·sign ∇S(x)) for each ε in STEP_SIZES.
+
+    S is the largest cosine with a class's weights, and x is the normalised input.
+    """
+
+    gradients = True
+
+    def read(self, batch: ForwardPass) -> torch.Tensor:
+        weights = functional.normalize(required(batch.head, "a classifier's head").weight)
+
+        def top_cosine(features: torch.Tensor) -> torch.Tensor:
+            return (functional.normalize(features.float()) @ weights.T).amax(1)
+
+        pooled = batch.run(inputs := batch.inputs.detach().requires_grad_())
+        direction = torch.autograd.grad(top_cosine(pooled).sum(), inputs)[0].sign()
+        moved = (
+            batch.run(batch.inputs + size * direction) if size else pooled for size in STEP_SIZES
+        )
+        return torch.column_stack([pooled.float(), *map(top_cosine, moved)])
+
+
+@dataclass
 class Patches(Readout):
     """A (cells, cells, d) grid of features from three depths. It streams, and is never cached."""
 
@@ -89,11 +123,3 @@ class Patches(Readout):
 
     def read(self, batch: ForwardPass) -> torch.Tensor:
         return batch.run(batch.inputs)
-
-
-READOUTS: dict[str, type[Readout]] = {POOLED: Pooled, "perturbed": Perturbed, "patches": Patches}
-
-
-def make_readout(spec: str) -> Readout:
-    """A readout from `name` or `file.py:Class`, then any `:option=value,…`."""
-    return build(spec, READOUTS, Readout)  # type: ignore[type-abstract]
