@@ -4,9 +4,8 @@ download → plan → extract ─┬→ class: [split → train → extract →]
                            └→ class: …                                                    ─┘
 … → aggregate → report
 
-Each class has a subflow for each method.
-Where each class has defects of its own, as in MVTec AD, it is tested against those, and also fits
-a patch detector.
+Each class has a subflow for each method. Where it has defects of its own, as in MVTec AD, it is
+tested against those, and also fits a patch detector.
 """
 
 from itertools import product
@@ -76,7 +75,7 @@ def one_class(
         for arm in arms:
             trained = [
                 train_network(
-                    title if spec == method and len(plan.methods) > 1 else f"{spec} on {title}",
+                    f"{spec} on {plan.settings.title(name, seed)}",
                     plan,
                     Stage(plan.recipes[spec], plan.own.get((spec, seed), start), images, seed),
                     run,

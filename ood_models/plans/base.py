@@ -47,7 +47,7 @@ class Plan(Generic[S]):
     network: Network  # what the job starts from, under its first seed
     images: ImageLists  # likewise
     workers: int = 1  # for training one network
-    own: dict[tuple[str, int], Network] = field(default_factory=dict)  # see `own_networks`
+    own: dict[tuple[str, int], Network] = field(default_factory=dict)  # by comparator and seed
     facts: dict[str, Any] = field(default_factory=dict)  # for the run's provenance
     notes: list[str] = field(default_factory=list)  # for the user, beside the results
 

@@ -33,9 +33,8 @@ def cost_cells(cost: Mapping[str, float]) -> list[str]:
 
 
 def _cost_note(summary: Summary) -> str:
-    return "Minutes are wall-clock time on {device}, in {precision}.".format_map(
-        summary["provenance"]
-    )
+    facts = summary["provenance"]
+    return f"Minutes are wall-clock time on {facts['device']}, in {facts['precision']}."
 
 
 def benchmark_tables(summary: Summary) -> list[Table]:
@@ -59,9 +58,9 @@ def sweep_tables(summary: Summary, brief: bool) -> list[Table]:
             name: percent(row, "auroc") + (f" ({theirs[name]:.1f})" if name in theirs else "")
             for name, row in named.items()
         }
-    note = "AUROC (%)." + " Published figures, on the whole dataset, are in brackets." * any(
-        published.values()
-    )
+    note = "AUROC (%)."
+    if published.keys() & costs.keys():
+        note += " Published figures, for the whole dataset and full training, are in brackets."
     names = dict.fromkeys(name for cells in columns.values() for name in cells if name is not None)
     rows = [[n or "Mean", *(c.get(n, "") for c in columns.values())] for n in [*names, None]]
     by_class = Table("Methods by class", ["Normal class", *columns], rows, totals=1, note=note)
