@@ -31,8 +31,8 @@ def summarise(about: Summary, results: Sequence[ClassScores], firsts: Mapping[st
             if scored := result.by_detector.get(detector):
                 classes.setdefault(result.name, []).append(scored.measured()[result.name])
                 runs.setdefault(detector, []).append(scored)
-        network = {"network": runs[detector][0].network}
-        detectors.append(_summarise_detector(detector, classes) | network)
+        detectors.append(_summarise_detector(detector, classes))
+        detectors[-1]["network"] = runs[detector][0].network
     means = {each["detector"]: each["mean"]["auroc"] for each in detectors}
     firsts = {method: label for method, label in firsts.items() if label in runs}
     mean, count = detectors[0]["mean"], len(detectors[0]["classes"])

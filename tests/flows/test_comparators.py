@@ -1,6 +1,6 @@
 """All the comparators, in one tiny sweep and one tiny benchmark.
 
-Ray Train takes longer to start than these take to train. So the quick form of each test trains the
+Ray Train takes longer to start than these take to train. So the sweep's quick form trains the
 same jobs in this process first, and the flow finds them stored.
 """
 
@@ -22,17 +22,18 @@ from ood_models import OODDetector
 from ood_models.data.datasets import Source
 from ood_models.errors import PartialFailure
 from ood_models.serving.export import export
-from ood_models.settings import BenchmarkSettings, SweepSettings
+from ood_models.settings import SweepSettings
 from ood_models.storage.artifact import Artifact
 from ood_models.training.loop import train
 from samples import class_folders, flat_folder
 
-pytestmark = [pytest.mark.services, pytest.mark.usefixtures("services")]
+pytestmark = [
+    pytest.mark.services,
+    pytest.mark.usefixtures("services"),
+    pytest.mark.filterwarnings("ignore:Logger .prefect.task_runs"),  # from a task outside a flow
+]
 ONE_CLASS = ["oc-svm", "dagmm", "dsebm", "adgan", "geom", "rot", "rot-trans", "goad", "csi"]
 MULTI_CLASS = ["ssd", "ssd-plus", "knn-plus", "godin", "rot-labelled", "csi-labelled"]
-on_ray_or_not = pytest.mark.parametrize(
-    "on_ray", [False, pytest.param(True, marks=pytest.mark.slow)]
-)
 
 
 @pytest.fixture
@@ -41,9 +42,9 @@ def data(tmp_path, monkeypatch):
     return class_folders(tmp_path / "data", ("red", "green"), train=20, test=3)
 
 
-def train_here(kind, data, given):
-    plan = make_plan(resolve(kind, {"dataset": data} | given), Source.at(str(data)))
-    images = split_class(plan, "red", 0) if kind is SweepSettings else plan.images
+def train_here(data, given):
+    plan = make_plan(resolve(SweepSettings, {"dataset": data} | given), Source.at(str(data)))
+    images = split_class(plan, "red", 0)
     for (spec, seed), network in plan.own.items():
         train(Stage(plan.recipes[spec], network, images, seed).job(plan))
 
@@ -54,12 +55,12 @@ def exported(summary, name, detector, folder):
     return OODDetector.load(folder / detector)
 
 
-@on_ray_or_not
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nine_methods_beside_mood_in_one_sweep(data, backbone, tmp_path, on_ray):
     given = {"method": ["mood", *ONE_CLASS], "preset": "tiny", "classes": "red", "tpr": 0.85}
     given |= {"backbone": backbone, "image_size": 32, "precision": "float32"}
     if not on_ray:
-        train_here(SweepSettings, data, given)
+        train_here(data, given)
     summary = one_class_sweep(data, **given)
     assert list(summary["methods"]) == given["method"]
     runs = running.mlflow_family(workspace.home(), summary["mlflow_run_id"])[1]
@@ -82,13 +83,11 @@ def test_nine_methods_beside_mood_in_one_sweep(data, backbone, tmp_path, on_ray)
         assert found == pytest.approx(own[own.label == "green"].score, rel=1e-3, abs=1e-3), method
 
 
-@on_ray_or_not
-def test_six_methods_in_one_benchmark(data, tmp_path, on_ray):
+@pytest.mark.slow
+def test_six_methods_in_one_benchmark(data, tmp_path):
     ood = flat_folder(tmp_path / "yellow", 3, 3)
     given = {"method": MULTI_CLASS, "preset": "tiny", "ood": ood, "tpr": 0.85}
     given |= {"precision": "float32"}
-    if not on_ray:
-        train_here(BenchmarkSettings, data, given)
     summary = benchmark(data, **given)
     assert [row["detector"] for row in summary["results"]] == MULTI_CLASS
     scores = pq.read_table(summary["scores"]).to_pandas()

@@ -10,7 +10,7 @@ from torch import nn
 
 from ood_models.features.embeddings import Head
 from ood_models.networks.network import Network
-from ood_models.networks.parts import PARTS, build_parts, take_parts
+from ood_models.networks.parts import KINDS, PARTS, take_parts
 from ood_models.storage.artifact import Artifact
 
 Outputs = dict[str, torch.Tensor]
@@ -73,7 +73,7 @@ class Objective(nn.Module, ABC):
     def add_part(self, name: str, kind: str, *sizes: int) -> None:
         """Put a module of one of `parts.KINDS` in `self.parts`, to be saved for a readout."""
         self._listed[name] = [kind, *sizes]
-        self.parts.update(build_parts({name: self._listed[name]}))
+        self.parts[name] = KINDS[kind](*sizes)
 
     def undecayed(self) -> Iterable[nn.Parameter]:
         """Its own parameters that weight decay must not touch."""

@@ -124,7 +124,8 @@ class Contrastive(Objective):
         if not self.supervised:
             return None
         upright = slice(len(self.network.classes))
-        return Head(*(p[upright].numpy(force=True) for p in self.parts[self.probe].parameters()))
+        weight, bias = (p[upright].numpy(force=True) for p in self.parts[self.probe].parameters())
+        return Head(weight, bias)
 
 
 class SimCLR(Contrastive):
