@@ -45,6 +45,7 @@ def test_a_folder_of_categories_is_swept_against_each_ones_defects(backbone, tmp
     summary = one_class_sweep(tmp_path, backbone=backbone, patches="bank")
     assert summary["provenance"]["train_images"] == 42
     assert [(row["name"], row["auroc"]) for row in summary["classes"]] == [("lid", 1), ("tile", 1)]
+    assert "auroc_matrix.png" not in run_folder(summary["mlflow_run_id"]).names()
     lid = summary["defects"][0]
     assert ([k["name"] for k in lid["kinds"]], lid["masked"]) == (["lid/spot", "lid/stripe"], 3)
     (row,) = export(run_folder(summary["mlflow_run_id"]), "tile", None, None).rows([SPOTTED])
