@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ood_models.patches.base import CELLS_AT_ONCE, PatchDetector, State
+from ood_models.patches.base import CELLS_AT_ONCE, OWNERS, PatchDetector, State
 from ood_models.patches.spool import Spool
 
 ROUNDS = 8
@@ -21,7 +21,7 @@ def coreset(grids: Spool, size: int, seed: int) -> tuple[torch.Tensor, torch.Ten
     k-means‖ does (Bahmani et al. 2012). Time is linear in the patches, and a plain background
     takes few places.
     """
-    counts = torch.tensor([each.shape[:2].numel() for each in grids])
+    counts = torch.tensor([shape[:2].numel() for shape in grids.shapes])
     starts, random = counts.cumsum(0) - counts, torch.Generator().manual_seed(seed)
     distances, rows, owners = torch.full((int(counts.sum()),), FAR), list[torch.Tensor](), []
     for number, count in enumerate(map(len, torch.arange(size)[: len(distances)].chunk(ROUNDS))):
@@ -33,7 +33,7 @@ def coreset(grids: Spool, size: int, seed: int) -> tuple[torch.Tensor, torch.Ten
         drawn = torch.multinomial(distances / distances.max(), count, generator=random).sort()[0]
         distances[drawn] = 0
         owners.append(owner := torch.searchsorted(starts, drawn, right=True) - 1)
-        rows.append(grids[0].new_empty(count, grids[0].shape[-1]))
+        rows.append(torch.empty(count, grids.shapes[0][-1], device=grids.device))
         for n in owner.unique():
             rows[-1][owner == n] = grids[n].flatten(0, 1)[drawn[owner == n] - starts[n]]
     return torch.cat(rows), torch.cat(owners)
@@ -62,7 +62,17 @@ class PatchBank(PatchDetector):
         bank, owners = coreset(grids, self.size, seed)
         halves = bank[:, :SEARCH_DIMENSIONS].square().sum(1) / 2
         fold_of = torch.tensor(folds)[owners].to(bank.device)
-        return lambda fold: {"bank": bank, "halves": halves.masked_fill(fold_of == fold, FAR)}
+        kept = {"bank": bank, OWNERS: owners.to(bank.device)}
+        return lambda fold: kept | {"halves": halves.masked_fill(fold_of == fold, FAR)}
+
+    def keep(self, rows: torch.Tensor) -> None:
+        """Drop the bank's patches outside this mask."""
+        self.state = self.state | {k: self.state[k][rows] for k in ("bank", OWNERS, "halves")}
+
+    @staticmethod
+    def solve(matrices: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+        """(N, k) solutions of N positive definite systems."""
+        return torch.linalg.solve_ex(matrices, vectors).result
 
     def _residuals(self, patches: torch.Tensor) -> torch.Tensor:
         bank, halves = self.state["bank"], self.state["halves"]
@@ -73,7 +83,8 @@ class PatchBank(PatchDetector):
         offsets = bank.index_select(0, near.flatten()).unflatten(0, near.shape)
         offsets -= patches[:, None]
         gram = offsets @ offsets.mT
-        diagonal = gram.diagonal(0, 1, 2)
-        diagonal += RIDGE * diagonal.mean(1, keepdim=True) + 1e-6
-        weights = torch.linalg.solve_ex(gram, torch.ones_like(diagonal)).result
+        eye = torch.eye(near.shape[1], device=gram.device)
+        diagonal = (gram * eye).sum(2)
+        ridge = RIDGE * diagonal.mean(1) + 1e-6
+        weights = self.solve(gram + ridge[:, None, None] * eye, torch.ones_like(diagonal))
         return -((weights / weights.sum(1, keepdim=True))[:, None] @ offsets)[:, 0]
