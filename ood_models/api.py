@@ -48,6 +48,8 @@ class OODDetector:
 
     def __init__(self, cache: str | Path | None = None, **settings: Any) -> None:
         self.settings, self.cache = FitSettings.of(**settings), cache
+        if self.settings.register:
+            raise UserError("Registering takes MLflow: call mood.flows.fit.fit with register=.")
         self.unreadable_: dict[str, str] = {}
         self._saved: SavedDetector | None = None
         self._network: Network | None = None  # a loaded detector's, which a new fit keeps
