@@ -163,7 +163,9 @@ class TestEmbeddedSweep:
         assert f"AUROC {100 * ran.summary['mean_auroc']:.2f}%" in done.stdout
         assert "INFO" not in done.stdout + done.stderr
 
-    @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+    @pytest.mark.parametrize(
+        "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+    )
     def test_a_stopped_run_leaves_no_process(self, ran, how, tmp_path):
         output = tmp_path / "output"
         words = ["sweep", "digits", "--precision", "float32"]

@@ -153,6 +153,7 @@ def test_a_second_up_and_a_taken_port_are_refused(up, tmp_path):
     assert "Pick another with --prefect-port" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_server_out_of_reach_is_blamed_on_whatever_named_it(tmp_path, monkeypatch, backbone):
     url = f"http://127.0.0.1:{running.unused_port()}/api"
     words = tmp_path, "sweep", "digits", "--backbone", backbone

@@ -55,7 +55,9 @@ def test_a_new_product_passes_once_it_is_added_and_not_once_it_is_removed(patche
     assert updated.update(remove=product).predict(fresh).all()
 
 
-@pytest.mark.parametrize("patches", ["bank:size=512", "gaussians:size=16"])
+@pytest.mark.parametrize(
+    "patches", ["bank:size=512", pytest.param("gaussians:size=16", marks=pytest.mark.slow)]
+)
 def test_false_alarms_stay_as_promised(make, patches):
     flagged = []
     for start in 0, 1000, 2000:
