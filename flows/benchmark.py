@@ -5,6 +5,8 @@ download → plan → [stage → …] ─┬→ [train] → arm: extract → fit
 … → aggregate → report
 """
 
+from contextlib import ExitStack
+
 from mood.flows.entry import entry_flow
 from mood.flows.parallel import in_parallel
 from mood.flows.training import run_stages, training
@@ -12,7 +14,8 @@ from mood.infra.tracking.mlflow_runs import Run
 from mood.tasks.data import download, plan_job
 from mood.tasks.detection import check_classifier, classify, run_detectors
 from mood.tasks.features import extract
-from mood.tasks.results import aggregate, mlflow_run, report, unless_failed
+from mood.tasks.results import aggregate, report, unless_failed
+from mood.tasks.runs import child_run, main_run
 from mood.tasks.step import subflow
 from mood.tasks.training import Stage, jobs_at_once
 from ood_models.features.references import ID, ImageLists
@@ -31,8 +34,7 @@ Outcome = Network | Artifact | BaseException
 def benchmark(settings: BenchmarkSettings) -> Summary:
     """Treat a whole dataset as normal, and measure how well other datasets are rejected."""
     plan: BenchmarkPlan = plan_job(settings, download(settings))
-    title = f"{plan.dataset} ({', '.join(settings.method)})"
-    with mlflow_run(plan, title, "benchmark", network=plan.arms[0].name) as run:
+    with main_run(plan, "benchmark", network=plan.arms[0].name) as run:
         networks = train_networks(plan, run)
         runs = [(arm, seed) for arm in plan.arms for seed in settings.seed]
         calls = [
@@ -76,12 +78,22 @@ def train_networks(plan: BenchmarkPlan, run: Run) -> dict[tuple[str | None, int]
     return networks
 
 
-@subflow
+@subflow("network")
 def evaluation(
     title: str, plan: BenchmarkPlan, arm: Arm, seed: int, networks: list[Outcome], parent: Run
 ) -> ArmScores:
-    """Extract features from the arm's networks, then fit, calibrate and score its detectors."""
-    with mlflow_run(plan, title, parent, network=arm.name, seed=seed) as run:
+    """Extract features from the arm's networks, then fit, calibrate and score its detectors.
+
+    Each detector has an MLflow child run.
+    """
+    with ExitStack() as stack:
+        own = {"network": arm.name, "seed": seed}
+        runs = {
+            spec: stack.enter_context(
+                child_run(plan, f"{title} · {spec}", parent, detector=spec, **own)
+            )
+            for spec in arm.detectors
+        }
         images, trained, extracted = plan.starts[seed].images, [], 0
         for network in networks:
             if isinstance(network, BaseException):
@@ -96,5 +108,10 @@ def evaluation(
         outcomes = run_detectors(arm.detectors, features, plan.settings, seed)
         scores = ArmScores.of(arm.name, seed, outcomes, extracted + features.extracted, classes)
         about = {"dataset": plan.dataset, "distance": plan.distance}
-        run.log(metrics=reports.metrics(reports.summarise(about, [scores])))
+        summary = reports.summarise(about, [scores])
+        for spec, run in runs.items():
+            if spec in scores.failed:
+                run.fail(scores.failed[spec])
+            else:
+                run.log(metrics=reports.metrics(summary, spec))
     return scores

@@ -91,6 +91,16 @@ FLOWS = {
         "mcf cifar10 --preset fast --out best.toml",
     ),
 }
+SECTIONS = {
+    "Data": "train_per_class test_per_class classes superclasses imagenet pixel_range normal",
+    "Threshold": "tpr trim seed calibration",
+    "Network": "backbone checkpoint arch image_size crop interpolation device precision",
+    "Local defects": "patches patch_side patch_reduction patch_weight align",
+    "Your own classifier": "mean std class_order",
+    "Training": "stages pretrain_data each_stage tokenizer workers schedule save_every epochs lr "
+    "batch_size accumulate weight_decay layer_decay drop_path label_smoothing augment gamma omega",
+}
+"""The groups in which help and forms list the settings that are not common."""
 DEPLOYMENTS = {
     **{
         name.replace("sweep", "one-class-sweep"): (each.function, {})

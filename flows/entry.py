@@ -1,22 +1,24 @@
 """What the flows that users start have in common."""
 
-import inspect
 import os
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-from prefect import Flow
+from prefect import Flow, State, get_client
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
-from pydantic import Field
+from prefect.states import Completed, Failed
 
-from mood.flows.parameters import S, parameters, resolve
+from mood.flows import forms
+from mood.flows.parameters import S, resolve
 from mood.infra import workspace
 from mood.infra.cluster import remote
 from mood.infra.services.prefect_server import prefect_api
 from mood.infra.tracking import liveness
 from mood.infra.tracking.mlflow_runs import tracking_uri
 from mood.infra.workspace.terminal import record
+from ood_models.errors import PartialFailure, RateExceeded, ServiceError, UserError
+from ood_models.settings.names import run_name, run_tags
 
 
 class EntryFlow(Flow):
@@ -28,31 +30,22 @@ class EntryFlow(Flow):
 
 
 def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
-    """Make `body(settings)` the flow `mood`, with one flat parameter for each setting.
-
-    They are flat because Prefect cannot set one field of a nested parameter from its command line.
-    """
+    """Make `body(settings)` the flow `mood`, named for its work and ending with its headline."""
+    signature = forms.signature(kind)
 
     def decorate(body: Callable[[S], Any]) -> EntryFlow:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            settings = resolve(kind, signature.bind(*args, **kwargs).arguments)
-            record(_resolved_services())
-            with liveness.heartbeat(flow_run.id), remote.session():
-                liveness.close_dead_runs()  # After the heartbeat, as we may be killed here too.
-                return body(settings)
+        def run(*args: Any, **kwargs: Any) -> State:
+            try:
+                settings = _named(kind, signature.bind(*args, **kwargs).arguments)
+                record(_resolved_services())
+                with liveness.heartbeat(flow_run.id), remote.session():
+                    liveness.close_dead_runs()  # After the heartbeat, as we may be killed here too.
+                    summary = body(settings)
+            except (UserError, PartialFailure, RateExceeded, ServiceError) as error:
+                return Failed(message=str(error), data=error)  # A caller still gets it raised.
+            return Completed(message=summary["headline"], data=summary)
 
-        annotations = {}
-        for each in parameters(kind):
-            one = each.type | int if each.repeats and each.type is str else each.type
-            accepted = list[one] | one if each.repeats else one  # type: ignore[valid-type]
-            annotations[each.name] = Annotated[accepted | None, Field(description=each.help)]
-        either = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature(
-            [
-                inspect.Parameter(n, either, default=None, annotation=a)
-                for n, a in annotations.items()
-            ]
-        )
+        annotations = {name: each.annotation for name, each in signature.parameters.items()}
         for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(run, attribute, getattr(body, attribute))
         run.__signature__, run.__annotations__ = signature, annotations  # type: ignore[attr-defined]
@@ -63,6 +56,18 @@ def entry_flow(kind: type[S]) -> Callable[[Callable[[S], Any]], EntryFlow]:
         )
 
     return decorate
+
+
+def _named(kind: type[S], given: dict[str, Any]) -> S:
+    """The checked settings, after which the current flow run is named and tagged."""
+    name, tags = f"{kind.COMMAND} · wrong parameters", [kind.COMMAND]
+    try:
+        settings = resolve(kind, given)
+        name, tags = run_name(settings), run_tags(settings)
+        return settings
+    finally:
+        with get_client(sync_client=True) as client:
+            client.update_flow_run(flow_run.id, name=name, tags=sorted({*flow_run.tags, *tags}))
 
 
 def _resolved_services() -> str:

@@ -3,14 +3,12 @@
 download → plan → extract → fit → [learn bad →] [fit patches →] calibrate → save → report
 """
 
-from pathlib import Path
-
 from mood.flows.entry import entry_flow
 from mood.infra.workspace.terminal import record
 from mood.tasks import detection
 from mood.tasks.data import download, plan_job
 from mood.tasks.features import extract
-from mood.tasks.results import mlflow_run
+from mood.tasks.runs import main_run
 from mood.tasks.saving import (
     evaluate_detectors,
     report_fit,
@@ -28,7 +26,7 @@ from ood_models.settings import EvaluateSettings, FitSettings, ScoreSettings, Up
 def fit(settings: FitSettings) -> Summary:
     """Make a calibrated detector from your own images."""
     plan: FitPlan = plan_job(settings, download(settings))
-    with mlflow_run(plan, Path(settings.out).name, "fit") as run:
+    with main_run(plan, "fit") as run:
         features = extract(plan, plan.images, [plan.network], [plan.detector])
         if settings.arch:
             features = detection.check_classifier(features)
@@ -54,7 +52,7 @@ def score(settings: ScoreSettings) -> Summary:
 def evaluate(settings: EvaluateSettings) -> Summary:
     """Measure saved detectors on labelled images."""
     plan: SavedPlan = plan_job(settings)
-    with mlflow_run(plan, ", ".join(Path(name).name for name in plan.folders), "evaluate") as run:
+    with main_run(plan, "evaluate") as run:
         return evaluate_detectors(plan, run)
 
 
@@ -62,5 +60,5 @@ def evaluate(settings: EvaluateSettings) -> Summary:
 def update(settings: UpdateSettings) -> Summary:
     """Add normal images to a saved detector, or take some out."""
     plan: SavedPlan = plan_job(settings)
-    with mlflow_run(plan, Path(settings.out).name, "fit") as run:
+    with main_run(plan, "fit") as run:
         return update_detector(plan, run)

@@ -6,7 +6,7 @@ download → plan → extract → write or audit
 from mood.flows.entry import entry_flow
 from mood.tasks.data import download, plan_job
 from mood.tasks.features import extract
-from mood.tasks.results import mlflow_run
+from mood.tasks.runs import main_run
 from mood.tasks.survey import audit_images, write_embeddings
 from ood_models.plans.survey import SurveyPlan
 from ood_models.reports.records import Summary
@@ -17,7 +17,7 @@ from ood_models.settings import AuditSettings, EmbedSettings
 def embed(settings: EmbedSettings) -> Summary:
     """Write a dataset's embeddings as Parquet."""
     plan: SurveyPlan = plan_job(settings, download(settings))
-    with mlflow_run(plan, plan.dataset, "embed") as run:
+    with main_run(plan, "embed") as run:
         return write_embeddings(plan, extract(plan, plan.images, [plan.network]), run)
 
 
@@ -25,5 +25,5 @@ def embed(settings: EmbedSettings) -> Summary:
 def audit(settings: AuditSettings) -> Summary:
     """Find a dataset's outliers, near-duplicates, likely wrong labels and leaks."""
     plan: SurveyPlan = plan_job(settings, download(settings))
-    with mlflow_run(plan, plan.dataset, "audit") as run:
+    with main_run(plan, "audit") as run:
         return audit_images(plan, extract(plan, plan.images, [plan.network]), run)

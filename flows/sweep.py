@@ -16,7 +16,8 @@ from mood.infra.tracking.mlflow_runs import Run
 from mood.tasks.data import download, plan_job, split_class
 from mood.tasks.detection import run_detectors, score_on_cluster
 from mood.tasks.features import extract
-from mood.tasks.results import aggregate, mlflow_run, report, unless_failed
+from mood.tasks.results import aggregate, report, unless_failed
+from mood.tasks.runs import child_run, main_run
 from mood.tasks.step import subflow
 from mood.tasks.training import Stage, jobs_at_once, train_network
 from ood_models.features.references import FeatureSets
@@ -30,8 +31,7 @@ from ood_models.settings import SweepSettings
 def one_class_sweep(settings: SweepSettings) -> Summary:
     """Treat each class in turn as normal, and measure how well the others are rejected."""
     plan: SweepPlan = plan_job(settings, download(settings))
-    title = f"{plan.dataset} ({settings.preset})"
-    with mlflow_run(plan, title, "one-class-sweep", normal_class="(each)") as run:
+    with main_run(plan, "one-class-sweep", normal_class="(each)") as run:
         features = None  # unless every class reads the same network
         one_network = len({each.fingerprint for each in plan.starts.values()}) == 1
         if one_network and not (plan.holds_out or plan.categories):
@@ -55,7 +55,7 @@ def one_class_sweep(settings: SweepSettings) -> Summary:
         return unless_failed(plan, report(plan, results, run))
 
 
-@subflow
+@subflow("class")
 def one_class(
     title: str,
     name: str,
@@ -67,10 +67,11 @@ def one_class(
     at_once: int,
 ) -> ClassScores:
     """Train the method's networks on the class `name`, if it has any, and run its detectors."""
-    with mlflow_run(plan, title, parent, normal_class=name, seed=seed, method=(method,)) as run:
+    arms = [arm for arm in plan.arms if arm.method == method]
+    own = {"method": method, "detector": [spec for arm in arms for spec in arm.detectors]}
+    with child_run(plan, title, parent, normal_class=name, seed=seed, **own) as run:
         images = split_class(plan, name, seed) if plan.holds_out else plan.images_of(name)
         outcomes, extracted, start = dict[str, Scored | Exception](), 0, plan.starts[seed]
-        arms = [arm for arm in plan.arms if arm.method == method]
         several = sum(len(arm.recipes) for arm in arms) > 1
         for arm in arms:
             trained = [

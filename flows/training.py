@@ -7,7 +7,8 @@ from mood.flows.entry import entry_flow
 from mood.infra.tracking.mlflow_runs import Run, tracked
 from mood.tasks.data import download, plan_job
 from mood.tasks.features import extract
-from mood.tasks.results import mlflow_run, report_training
+from mood.tasks.results import report_training
+from mood.tasks.runs import main_run
 from mood.tasks.step import subflow
 from mood.tasks.training import Stage, train_network
 from ood_models.features.references import ImageLists
@@ -24,7 +25,7 @@ def train(settings: TrainSettings) -> Summary:
     """Run one training stage on Ray Train."""
     plan: TrainPlan = plan_job(settings, download(settings))
     *_, (name, recipe) = plan.stages.items()
-    with mlflow_run(plan, f"{name} on {plan.dataset}", "train") as run:
+    with main_run(plan, "train", **recipe.values()) as run:
         trained = run_stages(
             plan, plan.network, plan.images, settings.seed[0], run, plan.tokenizer
         )[name]
@@ -54,7 +55,7 @@ def run_stages(
     return trained
 
 
-@subflow
+@subflow("train")
 def training(
     title: str, plan: TrainPlan | BenchmarkPlan, stage: Stage, parent: Run, at_once: int
 ) -> Artifact:

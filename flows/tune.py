@@ -5,7 +5,7 @@ download → plan → search → report
 
 from mood.flows.entry import entry_flow
 from mood.tasks.data import download, plan_job
-from mood.tasks.results import mlflow_run
+from mood.tasks.runs import main_run
 from mood.tasks.tuning import report_search, search
 from ood_models.plans.tune import TunePlan
 from ood_models.reports.records import Summary
@@ -16,5 +16,5 @@ from ood_models.settings import TuneSettings
 def tune(settings: TuneSettings) -> Summary:
     """Search a recipe's settings with Ray Tune, on validation data."""
     plan: TunePlan = plan_job(settings, download(settings))
-    with mlflow_run(plan, f"{settings.recipe} on {plan.dataset}", "tune") as run:
+    with main_run(plan, "tune") as run:
         return report_search(plan, search(plan, run), run)

@@ -9,6 +9,7 @@ deployments:
     name: one-class-sweep
     entrypoint: mood.flows.sweep.one_class_sweep
     concurrency_limit: 1
+    enforce_parameter_schema: false
     work_pool: { name: mood }
   - { <<: *usual, name: benchmark, entrypoint: mood.flows.benchmark.benchmark }
   - { <<: *usual, name: train, entrypoint: mood.flows.training.train }

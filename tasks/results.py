@@ -1,17 +1,12 @@
 """A run's results: their summary, their folder in the store, and copies in MLflow and Prefect."""
 
-import platform
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
-from functools import cache
-from importlib.metadata import version
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from prefect.artifacts import create_markdown_artifact
 
-from mood.infra.tracking.mlflow_runs import Run, tracked
+from mood.infra.tracking.mlflow_runs import DESCRIPTION, Run, prefect_link
 from mood.infra.workspace.locations import run_folder
+from mood.tasks.runs import provenance
 from mood.tasks.step import step
 from ood_models.errors import PartialFailure, unreadable_note
 from ood_models.evaluation.classes import diagnose_trained
@@ -27,38 +22,6 @@ from ood_models.serving.export import FITTED, record
 from ood_models.storage.artifact import Artifact, json_bytes, parquet_bytes
 
 SCORES = "scores.parquet"
-PACKAGES = ("mood-ood", "torch", "timm", "numpy", "pillow", "prefect", "mlflow", "ray")
-_version = cache(version)
-
-
-def provenance(plan: Plan) -> dict[str, Any]:
-    """The settings as they were resolved, and all else that it takes to repeat the run."""
-    network, runtime, steps = plan.network, plan.hardware.runtime, plan.network.preprocessing
-    own = list(dict.fromkeys(f"{spec}: {each.name}" for (spec, _), each in plan.own.items()))
-    return {
-        **{name: value for name, value in asdict(plan.settings).items() if value is not None},
-        "backbone": network.name,
-        "image_size": steps.sides,
-        "pixel_range": steps.pixel_range if steps.has_own_range else (),
-        "crop": steps.crop,
-        "interpolation": steps.interpolation,
-        "device": runtime.device,
-        "precision": runtime.precision,
-        "frozen_precision": runtime.effective_precision(network),  # before any training
-        **({"own_networks": own} if own else {}),
-        **plan.facts,
-        "weights_fingerprint": network.fingerprint,
-        "version.python": platform.python_version(),
-        **{f"version.{package}": _version(package) for package in PACKAGES},
-    }
-
-
-@contextmanager
-def mlflow_run(plan: Plan, title: str, under: Run | str, **params: Any) -> Iterator[Run]:
-    """A run with the plan's provenance and `params`, in an experiment or under a parent run."""
-    with tracked(title, under) as run:
-        run.log(provenance(plan) | params)
-        yield run
 
 
 def about(plan: Plan, run: Run, sets: Iterable[FeatureSet]) -> Summary:
@@ -66,6 +29,7 @@ def about(plan: Plan, run: Run, sets: Iterable[FeatureSet]) -> Summary:
     unreadable = {name: why for each in sets for name, why in each.load().unreadable.items()}
     return {
         "dataset": plan.dataset,
+        "mlflow_run_id": run.run_id,
         "report": run_folder(run.run_id).location("report.html"),
         "unreadable": unreadable,
         "notes": plan.notes + unreadable_note(unreadable),
@@ -92,11 +56,19 @@ def publish(
     files = {**files, "summary.json": json_bytes(summary)}
     folder.write(files | dict(bulk or {}))
     notes = {"notes": " ".join(summary["notes"])} if summary["notes"] else {}
-    run.log(metrics=metrics, tags={"results": folder.location()} | notes)
+    page = [f"[Report]({run.url}/artifacts/report.html)"] if "report.html" in files else []
+    tags = {"results": folder.location(), DESCRIPTION: _text(summary, [], [*page, prefect_link()])}
+    run.log(metrics=metrics, tags=tags | notes)
     run.log_files(files)
-    text = markdown(tables(summary), summary["headline"], summary["notes"])
+    text = _text(summary, tables(summary), [*page, f"[MLflow run]({run.url})"])
     create_markdown_artifact(text, description="Results")
     return summary
+
+
+def _text(summary: Summary, tables: list[Table], links: list[str]) -> str:
+    """In Markdown: the links, the answer and what to do next, the notes and the tables."""
+    lines = [summary[key] for key in ("answer", "headline", "next_step") if key in summary]
+    return " · ".join(links) + "\n\n" + markdown(tables, lines[0], [*lines[1:], *summary["notes"]])
 
 
 @step
@@ -157,6 +129,5 @@ def report_training(
     summary = training.summarise([*plan.stages][-1], plan.dataset, trained)
     summary["notes"] = plan.notes + unreadable_note(summary["unreadable"])
     summary |= {"diagnostics": diagnose_trained(features)} if features else {}
-    return publish(
-        plan, run, summary, training.tables, summary["metrics"] | summary.get("diagnostics", {}), {}
-    )
+    metrics = summary["metrics"] | summary.get("diagnostics", {}) | {"step": summary["steps"]}
+    return publish(plan, run, summary, training.tables, metrics, {})

@@ -51,7 +51,7 @@ def _save(detector: SavedDetector, settings: SavingSettings, run: Run) -> Summar
     if settings.register:
         if not uri:
             raise ServiceError(f"The detector is in {folder}, but MLflow failed to register it.")
-        found["registered"] = register(run, uri, settings.register)
+        found["registered"] = register(run, detector, uri, settings.register)
     return found
 
 

@@ -29,11 +29,13 @@ class _Box:
 
 
 def _node(
-    function: Callable[P, T], decorator: Any, run_name: str, **options: Any
+    function: Callable[P, T], decorator: Any, run_name: str, label: str = "", **options: Any
 ) -> Callable[P, T]:
     """The function under Prefect's `decorator`. A parameter `title` names each of its runs."""
     name = function.__name__.strip("_").replace("_", "-")
-    options[run_name] = "{title}" if "title" in inspect.signature(function).parameters else name
+    options[run_name] = (
+        label + "{title}" if "title" in inspect.signature(function).parameters else name
+    )
     boxed = decorator(name=name, **options)(
         wraps(function)(lambda *a, **k: _Box(function(*a, **k)))
     )
@@ -57,6 +59,6 @@ def step(function: Callable[P, T]) -> Callable[P, T]:
     )
 
 
-def subflow(function: Callable[P, T]) -> Callable[P, T]:
-    """A flow that other flows call."""
-    return _node(function, flow, "flow_run_name", validate_parameters=False)
+def subflow(label: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """A flow that other flows call, whose runs are named `label: title`."""
+    return lambda body: _node(body, flow, "flow_run_name", f"{label}: ", validate_parameters=False)

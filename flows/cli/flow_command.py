@@ -6,20 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from mood.flows.catalog import FLOWS
+from mood.flows.catalog import FLOWS, SECTIONS
 from mood.flows.parameters import parameters
 from ood_models.settings import flag
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-SECTIONS = {
-    "Data": "train_per_class test_per_class classes superclasses imagenet pixel_range normal",
-    "Threshold": "tpr trim seed calibration",
-    "Network": "backbone checkpoint arch image_size crop interpolation device precision",
-    "Local defects": "patches patch_side patch_reduction patch_weight align",
-    "Your own classifier": "mean std class_order",
-    "Training": "stages pretrain_data each_stage tokenizer workers schedule save_every epochs lr "
-    "batch_size accumulate weight_decay layer_decay drop_path label_smoothing augment gamma omega",
-}
 
 
 class FlowCommand(TyperCommand):

@@ -27,7 +27,11 @@ SHARED_SETTINGS = (
 def _build_deployments(listed: Deployments, **options: Any) -> list[Any]:
     return [
         pkgutil.resolve_name(flow).to_deployment(
-            name, parameters=parameters, entrypoint_type=EntrypointType.MODULE_PATH, **options
+            name,
+            parameters=parameters,
+            entrypoint_type=EntrypointType.MODULE_PATH,
+            enforce_parameter_schema=False,  # The flow explains a wrong one better.
+            **options,
         )
         for name, (flow, parameters) in listed.items()
     ]

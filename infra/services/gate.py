@@ -65,7 +65,14 @@ def _equal(given: str, wanted: str) -> bool:
 
 
 def _same_origin(request: HTTPConnection) -> bool:
-    """Whether no other origin made the request. Browsers add our cookie for other ports' pages."""
+    """Whether no other origin made the request. Browsers add our cookie for other ports' pages.
+
+    Following a link is allowed, as from one UI to the other: it changes nothing, and the page that
+    held the link cannot read the answer.
+    """
+    opens_page = request.headers.get("sec-fetch-dest") == "document"
+    if opens_page and request.scope.get("method") == "GET":
+        return True
     own = f"http://{request.headers.get('host')}"
     other_port = request.headers.get("sec-fetch-site") == "same-site"
     return request.headers.get("origin", own) == own and not other_port

@@ -15,7 +15,7 @@ from mood.infra import workspace
 from mood.infra.cluster import ray_head
 from mood.infra.services import prefect_server, proxies
 from mood.infra.services.process import LOOPBACK, Service, free_port, listen
-from mood.infra.tracking import liveness, mlflow_runs
+from mood.infra.tracking import links, liveness, mlflow_runs
 from mood.infra.workspace.terminal import progress
 from ood_models.errors import UserError
 
@@ -71,6 +71,7 @@ def up(
             server = stack.enter_context(prefect_server.server(prefect_socket, ui=True))
             services.append(server)
             api, prefect_ui = f"{server.origin}/api", server.link
+            links.remember("prefect", server.origin)
         stack.enter_context(prefect_server.publish_api(api, ours=not named))
         stack.enter_context(prefect_server.prefect_api())
         addresses = {"Prefect UI": prefect_ui, "MLflow UI": workspace.without_credentials(mlflow)}
@@ -79,6 +80,7 @@ def up(
             addresses["MLflow UI"] = ui.link
             with progress("Starting MLflow", None):
                 ui.wait_for_path("/health")
+            links.remember("mlflow", ui.origin)
 
         run = (
             "deployment run mood/one-class-sweep --param dataset=digits --param preset=fast --watch"

@@ -1,5 +1,6 @@
 """MLflow runs. Only the explicit client is used: the fluent API loses parents across threads."""
 
+import json
 import os
 import re
 import socket
@@ -8,15 +9,16 @@ import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mood.infra import workspace
 from mood.infra.services.gate import GatedServer
+from mood.infra.tracking import links
 from mood.infra.workspace.terminal import notify
 from ood_models.errors import UserError
 from ood_models.storage.artifact import make_key
@@ -25,7 +27,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 T = TypeVar("T")
-MAX_VALUE_LENGTH = 6000
+MAX_VALUE_LENGTH, MAX_NAME_LENGTH = 6000, 500
+DESCRIPTION = "mlflow.note.content"  # the tag that a page shows as Markdown
 MISSING_RUN_ERRORS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 _untracked_roots: set[str] = set()  # top-level runs under which MLflow has failed
 _failed_runs: set[str] = set()
@@ -75,6 +78,23 @@ def _experiment_id(name: str) -> str:
         return found.experiment_id
 
 
+class Input(NamedTuple):
+    """A set of images, with what a run uses it for."""
+
+    name: str
+    purpose: str
+    digest: str
+    images: int
+    folder: str
+
+
+def prefect_link() -> str:
+    """A Markdown link to the current flow run."""
+    from prefect.runtime import flow_run
+
+    return f"[Prefect run]({links.prefect_run(flow_run.id)})" if flow_run.id else ""
+
+
 @dataclass(frozen=True)
 class Run:
     """A reference to an MLflow run, usable from any thread."""
@@ -82,6 +102,11 @@ class Run:
     experiment_id: str
     run_id: str
     root_id: str  # the top-level run's
+
+    @property
+    def url(self) -> str:
+        """Its page in MLflow's UI."""
+        return links.mlflow_run(tracking_uri(), self.experiment_id, self.run_id)
 
     def attempt(self, action: Callable[[], T]) -> T | None:
         """Return `action()`, an MLflow call, or None if it fails: a flow must outlive MLflow.
@@ -104,7 +129,7 @@ class Run:
         metrics: Mapping[str, float] | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> None:
-        """Log parameters, metrics (at step 0) and tags in one request."""
+        """Log parameters, metrics and tags in one request. The metrics may hold their `step`."""
         from mlflow.entities import Param, RunTag
 
         values = _metrics([{"step": 0, **(metrics or {})}])
@@ -115,6 +140,25 @@ class Run:
     def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
         """Log metrics over time. Each point holds its `step` and the metrics' values there."""
         self.attempt(lambda: client().log_batch(self.run_id, _metrics(points)))
+
+    def log_inputs(self, inputs: Iterable[Input]) -> None:
+        """Log the sets of images that it reads as MLflow datasets."""
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        listed = [
+            DatasetInput(
+                Dataset(
+                    each.name[:MAX_NAME_LENGTH],
+                    each.digest,
+                    "local",
+                    json.dumps({"uri": each.folder}),
+                    profile=json.dumps({"num_rows": each.images}),
+                ),
+                [InputTag("mlflow.data.context", each.purpose)],
+            )
+            for each in inputs
+        ]
+        self.attempt(lambda: client().log_inputs(self.run_id, listed))
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
         """Log each (file name, content) as an artifact of the run."""
@@ -149,6 +193,7 @@ def tracked(name: str, under: Run | str) -> Iterator[Run]:
 
     def create(experiment: str, **tags: str) -> str:
         tags |= {"mlflow.source.name": "mood", "prefect_flow_run": str(flow_run.id)}
+        tags[DESCRIPTION] = prefect_link()
         return client().create_run(experiment, tags=tags, run_name=name).info.run_id
 
     if isinstance(under, Run):

@@ -1,5 +1,6 @@
 """A saved detector as an MLflow model."""
 
+import re
 import shlex
 import tempfile
 from base64 import b64encode
@@ -10,9 +11,11 @@ import numpy as np
 
 import ood_models
 from mood.infra import workspace
-from mood.infra.tracking.mlflow_runs import Run, client, tracking_uri
+from mood.infra.tracking.mlflow_runs import DESCRIPTION, Run, client, tracking_uri
 from ood_models.data.decoding.decode import png
 from ood_models.inference.runtime import has_openvino
+from ood_models.reports import info
+from ood_models.reports.tables import escape_markdown
 from ood_models.serving.saved_detector import SavedDetector
 
 MLFLOW_TYPES = {"bool": "boolean", "int64": "long"}  # where Arrow's names differ
@@ -42,6 +45,7 @@ def log_model(run: Run, detector: SavedDetector, folder: Path) -> str:
     """
     import pandas as pd
     from mlflow import pyfunc
+    from mlflow.entities import LoggedModelOutput
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
@@ -70,10 +74,36 @@ def log_model(run: Run, detector: SavedDetector, folder: Path) -> str:
             pip_requirements=requirements,
         )
         mlflow = client()
-        model = mlflow.create_logged_model(run.experiment_id, "model", run.run_id)
+        facts = {row[0]: row[1] for row in info.tables(info.describe(detector))[0].rows}
+        name = re.sub(r"[^\w-]", "_", folder.name)
+        model = mlflow.create_logged_model(run.experiment_id, name, run.run_id, params=facts)
+        mlflow.set_logged_model_tags(
+            model.model_id, {DESCRIPTION: about(detector, model.model_uri)}
+        )
+        mlflow.log_outputs(run.run_id, [LoggedModelOutput(model.model_id, 0)])
         mlflow.log_model_artifacts(model.model_id, saved)
         mlflow.finalize_logged_model(model.model_id, "READY")
     return model.model_uri
+
+
+def about(detector: SavedDetector, uri: str) -> str:
+    """In Markdown: what the model at `uri` was fitted on, its threshold, and how to call it."""
+    facts = info.describe(detector)
+    where = f" in {facts['data']}" if facts["data"] else ""
+    fitted = (
+        f"Fitted on {facts['images']:,} normal images{where}. An image is OOD if it scores above "
+        f"{facts['threshold']:.4g}, which keeps {100 * detector.tpr:g}% of normal ones."
+    )
+    return f"""{escape_markdown(fitted)}
+
+```sh
+mood score {uri} IMAGES --out scores.csv
+mlflow models serve --env-manager local -p 5001 -m {uri}
+```
+
+The server takes `{{"inputs": {{"image": ["BASE64"]}}}}` at `/invocations`, and gives each image's
+`score`, `p_value` and `is_ood`.
+"""
 
 
 def serving_command(uri: str) -> str:

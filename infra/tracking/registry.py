@@ -8,8 +8,9 @@ from pathlib import Path
 
 from mood.infra import workspace
 from mood.infra.tracking.mlflow_runs import Run, client, tracking_uri
+from mood.infra.tracking.model_logging import about
 from ood_models.errors import UserError
-from ood_models.serving.saved_detector import ABOUT, REGISTRY
+from ood_models.serving.saved_detector import ABOUT, REGISTRY, SavedDetector
 from ood_models.storage.artifact import make_key
 
 
@@ -26,7 +27,7 @@ def _explained(doing: str) -> Iterator[None]:
         raise UserError(f"Cannot {doing} in MLflow at {place}: {reason}") from None
 
 
-def register(run: Run, model_uri: str, wanted: str) -> str:
+def register(run: Run, detector: SavedDetector, model_uri: str, wanted: str) -> str:
     """Make a logged model the next version of `NAME` or `NAME@ALIAS`. Returns its URI."""
     name, _, alias = wanted.partition("@")
     with _explained(f"register {wanted}"):
@@ -38,9 +39,11 @@ def register(run: Run, model_uri: str, wanted: str) -> str:
         # Given the URI, a database's client would look for the model in the working directory.
         source = mlflow.get_logged_model(model_id).artifact_location
         made = mlflow.create_model_version(name, source, run.run_id, model_id=model_id)
+        uri = f"{REGISTRY}{name}/{made.version}"
+        mlflow.update_model_version(name, made.version, about(detector, uri))
         if alias:
             mlflow.set_registered_model_alias(name, alias, made.version)
-    return f"{REGISTRY}{name}/{made.version}"
+    return uri
 
 
 def download(uri: str) -> Path:
@@ -64,7 +67,7 @@ def download(uri: str) -> Path:
             if not folder.exists():
                 with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                     model = download_artifacts(name, dst_path=scratch, tracking_uri=tracking_uri())
-                    if not (about := next(Path(model).glob(f"artifacts/*/{ABOUT}"), None)):
+                    if not (found := next(Path(model).glob(f"artifacts/*/{ABOUT}"), None)):
                         raise UserError(f"{uri} is a model, but not a detector.")
-                    about.parent.rename(folder)
+                    found.parent.rename(folder)
     return folder

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ood_models.data.datasets import TEST, TRAIN, Source, open_dataset, open_images
 from ood_models.data.imageset import ImageSet
@@ -15,7 +15,7 @@ from ood_models.errors import UserError, list_names
 from ood_models.features.references import ID, ImageLists
 from ood_models.networks.network import Network
 from ood_models.plans import choices
-from ood_models.plans.base import Environment, Plan, image_facts
+from ood_models.plans.base import Environment, Plan, image_facts, recipe_values
 from ood_models.settings import BenchmarkSettings
 from ood_models.settings.methods import METHODS, Arm, feature_detectors
 from ood_models.settings.recipes import STAGES, Recipe, make_recipe, recipe_name
@@ -43,6 +43,12 @@ class BenchmarkPlan(Plan[BenchmarkSettings]):
     arms: tuple[Arm, ...]
     recipes: dict[str, Recipe]  # those that the arms name
     starts: dict[int, Start]
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        detectors = [*dict.fromkeys(spec for arm in self.arms for spec in arm.detectors)]
+        named = {"detector": detectors, "ood": list(self.distance)}
+        return named | recipe_values(self.stages | self.recipes)
 
 
 def plan_benchmark(settings: BenchmarkSettings, source: Source, here: Environment) -> BenchmarkPlan:

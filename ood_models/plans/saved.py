@@ -78,5 +78,6 @@ def _plan(
         images=images,
         facts=facts | {"detector_ids": [each.id for each in detectors]},
         notes=notes,
+        purpose="evaluation" if images.tests else "training",
         folders=folders,
     )

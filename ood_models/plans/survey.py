@@ -49,5 +49,6 @@ def plan_survey(settings: EmbedSettings, source: Source, here: Environment) -> S
         facts=image_facts(all=images),
         notes=choices.notes_on(network, images),
         splits={split: len(each) for split, each in splits.items()},
+        purpose=settings.COMMAND,
         out=out,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ood_models.evaluation.patch_fitting import PatchPlan
 from ood_models.features.references import ID, ImageLists
 from ood_models.networks.network import Network
 from ood_models.plans import choices
-from ood_models.plans.base import Environment, Plan, image_facts
+from ood_models.plans.base import Environment, Plan, image_facts, recipe_values
 from ood_models.plans.patches import plan_patches
 from ood_models.settings import SweepSettings
 from ood_models.settings.comparators import COMPARATORS
@@ -43,6 +43,11 @@ class SweepPlan(Plan[SweepSettings]):
     starts: dict[int, Network]  # for each seed
     holds_out: bool  # whether a network trains, or has trained, on these images
     categories: dict[str, Category]  # one for every class, or none
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        detectors = [*dict.fromkeys(spec for arm in self.arms for spec in arm.detectors)]
+        return {"detector": detectors, "classes": self.classes} | recipe_values(self.recipes)
 
     def images_of(self, name: str) -> ImageLists:
         """The lists from which the class `name` takes its images."""

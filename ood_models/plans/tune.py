@@ -47,6 +47,11 @@ class TunePlan(Plan[TuneSettings]):
     ranges: Ranges
     validation: Validation
 
+    @property
+    def chosen(self) -> dict[str, Any]:
+        searched = {name: f"{low:g} to {high:g}" for name, (low, high) in self.ranges.items()}
+        return self.recipe.values() | searched
+
 
 def plan_tune(settings: TuneSettings, source: Source, here: Environment) -> TunePlan:
     """Plan the training, then choose the validation OOD images and the search space."""

@@ -73,6 +73,10 @@ def summarise(result: Audit) -> Summary:
     count, affected = len(masks[0]), int(np.any(masks, axis=0).sum())
     return {
         "headline": f"{affected:,} of {count:,} images need a look.",
+        "next_step": "Check each against its picture before you change the data: these are leads, "
+        "and the table has them all."
+        if affected
+        else "Fit a detector on it with mood fit.",
         "images": count,
         "problems": {name: int(each.sum()) for name, each in zip(PROBLEMS, masks, strict=True)},
     }
@@ -111,4 +115,4 @@ def page(summary: Summary, result: Audit, images: ImageSet, pixels: PixelRange |
         "Likely wrong labels, the surest first": strip(wrong, suggestions),
         "Leaks, each after its match in an earlier split": pairs("leak", result.leaked_from),
     }
-    return render_page(summary, tables(summary), {}, {k: v for k, v in galleries.items() if v})
+    return render_page(summary, tables(summary), [], {k: v for k, v in galleries.items() if v})

@@ -1,8 +1,8 @@
 """A benchmark's summary, and the tables and files made from it."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from ood_models.reports.published import beside_benchmark
 from ood_models.reports.records import ArmScores, Summary, setup
 from ood_models.reports.tables import (
     HEADINGS,
-    LEGEND,
     Table,
     csv_bytes,
     metric_table,
@@ -58,17 +57,41 @@ def summarise(about: Summary, results: Sequence[ArmScores]) -> Summary:
                 means.append(named | {"ood": kind} | mean_over_seeds(each_seed))
     networks = {arm: _network(seeds) for arm, seeds in arms.items()}
     first = next(row for row in means if row["ood"] == "mean")
-    return {
+    summary = {
         "id_accuracy": networks[results[0].name]["accuracy"],
         "results": rows,
         "means": means,
         "headline": f"{about['dataset']}: mean AUROC {percent(first, 'auroc')}% over "
         f"{len(distance)} OOD set{'s' if len(distance) > 1 else ''} with {first['detector']}",
+        "answer": _answer(about["dataset"], first, rows),
         "networks": networks,
         "training": {arm: methods.training_cost([s.first for s in arms[arm]]) for arm in arms},
         "undetected": _undetected(results[0]),
         **about,
     }
+    return summary | ({"next_step": _next_step(summary)} if "mlflow_run_id" in about else {})
+
+
+def _answer(dataset: str, first: Summary, rows: Sequence[Summary]) -> str:
+    """The first detector's result in plain words, with the OOD set that it finds hardest."""
+    own = [
+        r for r in rows if (r["network"], r["detector"]) == (first["network"], first["detector"])
+    ]
+    hardest = min(own, key=lambda row: row["auroc"])
+    text = (
+        f"{first['detector']} keeps {first['tpr']:.0%} of {dataset}'s test images and rejects "
+        f"{first['ood_rejected']:.0%} of the others"
+    )
+    return f"{text}; {hardest['ood']} is the hardest to reject." if len(own) > 1 else f"{text}."
+
+
+def _next_step(summary: Summary) -> str:
+    best = max((row for row in summary["means"] if row["ood"] == "mean"), key=lambda r: r["auroc"])
+    words = "--network", best["network"], "--detector", best["detector"], "--out", "detector"
+    return (
+        f"Look at the mistakes. To use {best['detector']}, which has the highest AUROC, run: "
+        + shlex.join(["mood", "export", summary["mlflow_run_id"], *words])
+    )
 
 
 def _network(seeds: Sequence[ArmScores]) -> dict[str, Any]:
@@ -104,15 +127,17 @@ def _undetected(result: ArmScores) -> list[dict[str, Any]]:
     ]
 
 
-def metrics(summary: Summary) -> dict[str, float]:
-    """For MLflow: the first arm's first detector's means under plain keys, then each by name."""
+def metrics(summary: Summary, detector: str | None = None) -> dict[str, float]:
+    """For MLflow: the first arm's means with this detector or its first, then each OOD set's."""
     arm, network = next(iter(summary["networks"].items()))
     found = {"id_accuracy": network["accuracy"]}
-    rows = [row for row in summary["results"] + summary["means"] if row["network"] == arm]
+    wanted = arm, detector or summary["results"][0]["detector"]
+    rows = summary["results"] + summary["means"]
+    rows = [row for row in rows if (row["network"], row["detector"]) == wanted]
     first = next(row for row in rows if row["ood"] == "mean")
     found |= {key: value for key, value in first.items() if isinstance(value, float)}
-    for row in rows:
-        found |= {f"{row['detector']}/{row['ood']}/{k}": row[k] for k in ("auroc", "fpr95")}
+    for row in (row for row in rows if row is not first):
+        found |= {f"{row['ood']}/{k}": row[k] for k in ("auroc", "fpr95")}
     for name, values in network["classifiers"].items():
         prefix = f"{name}/" if len(network["classifiers"]) > 1 else ""
         found |= {prefix + key: values[key] for key in DIAGNOSTICS if key in values}
@@ -124,7 +149,6 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
     main = [_by_detector(summary, "auroc"), _by_detector(summary, "fpr95"), _networks(summary)]
     if brief:
         return main
-    main[1] = replace(main[1], note=LEGEND)
     rows = [(row["detector"], row) for row in summary["means"] if row["ood"] == "mean"]
     if len(summary["networks"]) > 1:
         rows = [(f"{row['network']}: {name}", row) for name, row in rows]
@@ -148,7 +172,10 @@ def _by_detector(summary: Summary, key: str) -> Table:
             cells.setdefault((row["network"], row["detector"]), {})[row["ood"]] = percent(row, key)
     columns = [name.title() if name in MEANS else name for name in next(iter(cells.values()))]
     rows = [[*names, *values.values()] for names, values in cells.items()]
-    return Table(HEADINGS[key], ["Network", "Detector", *columns], rows, labels=2)
+    note = "Near OOD sets are like the ID data in kind, and far ones are not." * (
+        "Near" in columns or "Far" in columns
+    )
+    return Table(HEADINGS[key], ["Network", "Detector", *columns], rows, labels=2, note=note)
 
 
 def _networks(summary: Summary) -> Table:
@@ -223,7 +250,7 @@ def files(summary: Summary, results: Sequence[ArmScores]) -> dict[str, bytes]:
         "reliability.png": "Reliability, before temperature scaling",
         "collapse.png": "AUROC against feature collapse",
     }
-    shown = {caption: drawn[file] for file, caption in captions.items() if file in drawn}
+    shown = figures.shown(captions, drawn)
     protocol = f"Multi-class protocol: the whole ID set is normal. {setup(summary)}"
     mistakes = {f"The worst mistakes of {name}": closeup.worst_mistakes(first)}
     page = render_page(summary | {"protocol": protocol}, listed, shown, mistakes)

@@ -11,10 +11,11 @@ from ood_models.features.embeddings import l2_normalise
 from ood_models.features.references import ID
 from ood_models.reports import figures
 from ood_models.reports.page import ImageRow, pictures, thumbnails
+from ood_models.reports.reading import MISTAKES
 from ood_models.reports.records import Scored
 from ood_models.storage.artifact import Artifact, make_key
 
-VERSION = 5  # Raise it when a figure changes.
+VERSION = 6  # Raise it when a figure changes.
 EXAMPLE_QUANTILES, MISTAKES_SHOWN, TSNE_POINTS = (0.05, 0.5, 0.95), 8, 150
 
 
@@ -92,5 +93,7 @@ def worst_mistakes(scored: Scored) -> list[ImageRow]:
         ]
         verdict = "let through" if is_ood else "flagged"
         title = f"{name}: {len(wrong):,} of {len(group.rows):,} {verdict}"
-        strips.append(ImageRow(title, pictures(images, rows, captions, pixel_range)))
+        strips.append(
+            ImageRow(title, pictures(images, rows, captions, pixel_range), reading=MISTAKES)
+        )
     return strips

@@ -9,14 +9,11 @@ from ood_models.batching import evenly_spaced
 from ood_models.data.decoding.depth import PixelRange
 from ood_models.evaluation.defects import Judged
 from ood_models.reports.page import ImageRow, pictures
+from ood_models.reports.reading import HEATMAPS
 from ood_models.reports.tables import Table, percent
 
 SHOWN, MOST_KINDS = 8, 12
 PIXEL_METRICS = ("pixel_auroc", "aupro")
-PIXEL_LEGEND = (
-    "Pixel AUROC ranks the masks' pixels against all others. AUPRO is the mean share of each "
-    "defect that is found, over false positive rates up to 30%. Higher is better."
-)
 
 
 def tables(sets: Iterable[Mapping[str, Any]]) -> list[Table]:
@@ -34,7 +31,7 @@ def tables(sets: Iterable[Mapping[str, Any]]) -> list[Table]:
     header = ["Set", "Images with a mask", "Pixel AUROC", "AUPRO"]
     found = [
         Table("Each kind", ["Set", "Kind", "Images", "Caught %", "AUROC"], kinds, labels=2),
-        Table("Where the defects are", header, pixels, note=PIXEL_LEGEND),
+        Table("Where the defects are", header, pixels),
     ]
     return [table for table, least in zip(found, (2, 1), strict=True) if len(table.rows) >= least]
 
@@ -51,6 +48,10 @@ def overlays(judged: Judged, pixel_range: PixelRange | None) -> list[ImageRow]:
         ]
         heatmaps = [judged.heatmaps[row] for row in rows]
         strips.append(
-            ImageRow(name, pictures(judged.images, rows, captions, pixel_range, heatmaps))
+            ImageRow(
+                name,
+                pictures(judged.images, rows, captions, pixel_range, heatmaps),
+                reading=HEATMAPS,
+            )
         )
     return strips

@@ -14,12 +14,21 @@ from ood_models.reports.tables import Table, csv_bytes, percent
 from ood_models.serving.evaluate import NORMAL, OOD, Evaluation
 
 MOST_MISTAKES = 48  # of each kind, for each detector
-METRICS = ("auroc", "caught", "false_alarms", "fpr95", *defects.PIXEL_METRICS)
+METRICS = (
+    "auroc",
+    "auroc_low",
+    "auroc_high",
+    "caught",
+    "false_alarms",
+    "fpr95",
+    *defects.PIXEL_METRICS,
+)
 
 
 def metrics(summary: Summary) -> dict[str, float]:
-    """The first detector's, for MLflow."""
-    return {key: summary[key] for key in METRICS if key in summary}
+    """The first detector's, for MLflow, also under the keys that sweeps and benchmarks have."""
+    shared = {"tpr": 1 - summary["false_alarms"], "ood_rejected": summary["caught"]}
+    return {key: summary[key] for key in METRICS if key in summary} | shared
 
 
 def _rates(row: Mapping[str, Any]) -> list[str]:
@@ -38,8 +47,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
             "At the fitted threshold",
             ["Detector", "AUROC", "95% interval", *rates],
             main,
-            note="AUROC is the chance that an OOD image outscores a normal one; 50 is chance. "
-            "Brackets hold 95% intervals.",
+            note="Brackets hold 95% intervals.",
         ),
         Table(
             f"AUROC less that of {found[0]['name']}, on the same images",
@@ -62,7 +70,7 @@ def tables(summary: Summary, brief: bool = False) -> list[Table]:
                 for row in found
                 for each in row["thresholds"]
             ],
-            note="Pass --tpr to `mood score` to use one. A higher one takes more training images.",
+            note="Pass --tpr to mood score to use one. A higher one takes more training images.",
         ),
     ]
     return [table for table in listed if table.rows]
@@ -88,7 +96,7 @@ def files(
                 for path, label, score, flagged in zip(*columns, strict=True)
             ]
     return {
-        "report.html": render_page(summary, tables(summary), {}, galleries),
+        "report.html": render_page(summary, tables(summary), [], galleries),
         "scores.csv": csv_bytes(["detector", "path", "truth", "kind", "score", "is_ood"], rows),
     }
 

@@ -10,14 +10,23 @@ from matplotlib.font_manager import get_font_names
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from PIL import Image
 
+from ood_models.reports.page import Picture
+from ood_models.reports.reading import FIGURES
+
 MOST_ANNOTATED, MOST_LABELLED = 20, 60
-WIDTH = 6.5  # inches, at which the text is still readable on a phone
+WIDTH = 4.8  # inches, at which the text is 10 px high on a phone
+MOST_NUMBERED = 12  # columns of a matrix, whose cells then have room for a number
 # Matplotlib's own font lacks most Asian scripts, and it tries another only if that is named.
 _OTHER_SCRIPTS = {"Noto Sans CJK JP", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS"}
 LABEL_FONT: dict[str, Any] = {
     "parse_math": False,
     "fontfamily": ["DejaVu Sans", *sorted(_OTHER_SCRIPTS & set(get_font_names()))],
 }
+
+
+def shown(captions: Mapping[str, str], drawn: Mapping[str, bytes]) -> list[Picture]:
+    """Those of the captioned files that were drawn, each with how to read it."""
+    return [Picture(captions[f], FIGURES[f], drawn[f]) for f in captions if f in drawn]
 
 
 def auroc_matrix(
@@ -31,31 +40,32 @@ def auroc_matrix(
     Darker cells are the pairs that are harder to separate. A None is grey.
     """
     percent = 100 * np.array(values, dtype=float)
-    width, height = (3 + 0.42 * min(len(names), 30) for names in (columns, rows))
-    figure = Figure(figsize=(width + 1, height), layout="constrained")
+    width = max(WIDTH, 1.5 + 0.17 * min(len(columns), MOST_LABELLED))
+    height = 2 + (width - 1.2) * len(rows) / len(columns)
+    figure = Figure(figsize=(width, height), layout="constrained")
     axes = figure.subplots()
     low = min(90, np.nanmin(percent))
     image = axes.imshow(percent, cmap="Blues_r", vmin=low, vmax=100)
     image.set_cmap(image.get_cmap().with_extremes(bad="0.85"))
-    figure.colorbar(image, label="AUROC (%)", shrink=0.6)
+    figure.colorbar(image, label="AUROC (%)", shrink=0.7, location="bottom")
     axes.set(xlabel="OOD class", ylabel="Normal class")
     axes.set_title(title, **LABEL_FONT)
     if len(columns) <= MOST_LABELLED:
         tilted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        axes.set_xticks(range(len(columns)), _truncate(columns), **LABEL_FONT, **tilted)
-        axes.set_yticks(range(len(rows)), _truncate(rows), **LABEL_FONT)
-    if len(columns) <= MOST_ANNOTATED:
+        axes.set_xticks(range(len(columns)), _truncate(columns, 14), **LABEL_FONT, **tilted)
+        axes.set_yticks(range(len(rows)), _truncate(rows, 14), **LABEL_FONT)
+    if len(columns) <= MOST_NUMBERED:
         for y, x in np.argwhere(~np.isnan(percent)):
             colour = "white" if percent[y, x] < (low + 100) / 2 else "black"
             cell = axes.text(
-                x, y, f"{percent[y, x]:.1f}", ha="center", va="center", size=8, c=colour
+                x, y, f"{percent[y, x]:.3g}", ha="center", va="center", size=8, c=colour
             )
             cell.set_in_layout(False)
     return _png(figure)
 
 
-def _truncate(names: Sequence[str]) -> list[str]:
-    return [name if len(name) <= 30 else name[:29] + "…" for name in names]
+def _truncate(names: Sequence[str], most: int = 30) -> list[str]:
+    return [name if len(name) <= most else name[: most - 1] + "…" for name in names]
 
 
 def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
@@ -63,9 +73,9 @@ def collapse_against_auroc(points: Mapping[str, Mapping[str, float]]) -> bytes:
 
     WFC and CFC measure feature collapse. This is Figure 1 of the DML supplement.
     """
-    figure = Figure(figsize=(WIDTH, 5), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 6.5), layout="constrained")
     pairs = ("wfc", "max-norm"), ("cfc", "max-cosine")
-    for axes, (measure, detector) in zip(figure.subplots(1, 2), pairs, strict=True):
+    for axes, (measure, detector) in zip(figure.subplots(2), pairs, strict=True):
         for point in points.values():
             axes.scatter(point[measure], 100 * point[detector])
         axes.set(xlabel=measure.upper(), ylabel=f"Mean AUROC of {detector} (%)")
@@ -78,7 +88,7 @@ def roc_curves(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> bytes:
 
     The x axis is logarithmic, since good detectors differ only at the far left.
     """
-    figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 4.3), layout="constrained")
     axes, kept = figure.subplots(), np.linspace(0, 1, 401)
     # From the second colour, since the other figures give the first to the ID set.
     for number, (normal, ood) in enumerate(pairs.values(), 1):
@@ -134,7 +144,7 @@ def tsne(features: Mapping[str, np.ndarray]) -> bytes:
     coords = TSNE(
         perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0
     ).fit_transform(rows)
-    figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 4.3), layout="constrained")
     axes = figure.subplots(subplot_kw={"xticks": [], "yticks": []})
     for row, part in enumerate(np.split(coords, np.cumsum(list(map(len, features.values())))[:-1])):
         axes.scatter(part[:, 0], part[:, 1], s=12, color=f"C{row - 1}" if row else "0.7")
@@ -161,7 +171,7 @@ def reliability(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
 def _legend(figure: Figure, handles: Iterable[Any], names: Iterable[str]) -> None:
     """Add a legend below the axes, in as many columns as fit."""
     labels = _truncate(list(names))
-    columns = 75 // (8 + max(map(len, labels)))
+    columns = 58 // (8 + max(map(len, labels)))
     legend = figure.legend(
         list(handles), labels, loc="outside lower center", ncols=columns, fontsize=9, frameon=False
     )
@@ -170,5 +180,5 @@ def _legend(figure: Figure, handles: Iterable[Any], names: Iterable[str]) -> Non
 
 
 def _png(figure: Figure) -> bytes:
-    figure.savefig(png := io.BytesIO(), format="png", dpi=120)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=150)
     return png.getvalue()

@@ -1,5 +1,6 @@
 """How a detector fitted on the user's images behaves, and which of those images look wrong."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +12,7 @@ from ood_models.evaluation.defects import Judged, by_kind, by_pixel
 from ood_models.evaluation.fitting import Fitting
 from ood_models.evaluation.metrics import auroc
 from ood_models.evaluation.patch_fitting import PatchFitting
-from ood_models.reports import defects
+from ood_models.reports import defects, reading
 from ood_models.reports.page import ImageRow, pictures, render_page
 from ood_models.reports.records import Summary
 from ood_models.reports.tables import Table, csv_bytes, percent
@@ -79,16 +80,31 @@ def report(fitting: Fitting, about: Summary) -> tuple[Summary, dict[str, bytes]]
         ],
         "unusual": rows[: max(UNUSUAL, strays.sum())],
     }
+    summary |= _lead(summary, tpr)
     top, pixel_range = order[:UNUSUAL], fitting.features.pixel_range
     maps = fitting.training_heatmaps() if isinstance(fitting, PatchFitting) else {}
     shown = pictures(train, top, train.ids[top], pixel_range, map(maps.get, top.tolist()))
-    galleries = {"The most unusual training images": [ImageRow("", shown)]}
+    galleries = {"The most unusual training images": [ImageRow("", shown, reading=reading.UNUSUAL)]}
     tested = [*ood.values(), *fresh.values()]
     if strips := [row for each in tested for row in defects.overlays(each, pixel_range)]:
         galleries["Heatmaps of test images, from the highest score to the lowest"] = strips
     return summary, {
-        "report.html": render_page(summary, tables(summary)[:-1], {}, galleries),
+        "report.html": render_page(summary, tables(summary)[:-1], [], galleries),
         "training_scores.csv": csv_bytes(rows[0], (row.values() for row in rows)),
+    }
+
+
+def _lead(summary: Summary, tpr: float) -> Summary:
+    """The `answer` in plain words, and the `next_step`."""
+    answer = f"The detector is ready, and flags at most about {100 * (1 - tpr):g}% of normal images"
+    if rows := summary["ood"]:
+        caught = sum(round(row["caught"] * row["images"]) for row in rows)
+        answer += f"; it caught {caught:,} of your {sum(row['images'] for row in rows):,} OOD ones"
+    score = ["mood", "score", summary.get("output", "DETECTOR"), "IMAGES", "--out", "scores.csv"]
+    return {
+        "answer": f"{answer}.",
+        "next_step": "Look at the most unusual training images, and fit again without any that are "
+        f"not normal. Then run: {shlex.join(score)}",
     }
 
 
@@ -140,7 +156,11 @@ def metrics(summary: Summary) -> dict[str, float]:
         if rows := summary[part]:
             rates, counts = ([row[k] for row in rows] for k in ("false_alarms", "images"))
             found[key] = float(np.average(rates, weights=counts))
-    return found
+    # Under the keys that sweeps and benchmarks have too.
+    for key, own in ("auroc", "auroc"), ("ood_rejected", "caught"):
+        found |= {key: float(np.mean([r[own] for r in summary["ood"]]))} if summary["ood"] else {}
+    kept = {"tpr": 1 - found["false_alarms"]} if summary["normal"] else {}
+    return found | kept | {"threshold": summary["threshold"]}
 
 
 def tables(summary: Summary, brief: bool = False) -> list[Table]:

@@ -4,7 +4,7 @@ import io
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader
@@ -14,7 +14,8 @@ from ood_models.data.decoding.decode import UnreadableImage, decode
 from ood_models.data.decoding.depth import PixelRange
 from ood_models.data.imageset import ImageSet
 from ood_models.patches.heatmap import Heatmap
-from ood_models.reports.tables import Table
+from ood_models.reports.reading import COLUMNS
+from ood_models.reports.tables import LEGEND, Table
 
 GENERATOR = b'<meta name="generator" content="mood">'
 THUMBNAIL_SIDE = 160
@@ -27,6 +28,15 @@ class ImageRow:
     title: str
     pictures: list[tuple[str, str]]
     leads: bool = False
+    reading: str = ""  # shown once, above a gallery's first row
+
+
+class Picture(NamedTuple):
+    """A figure as PNG, with a line on how to read it."""
+
+    caption: str
+    reading: str
+    png: bytes
 
 
 def thumbnails(
@@ -64,13 +74,22 @@ def pictures(
 def render_page(
     summary: Mapping[str, Any],
     tables: Sequence[Table],
-    figures: Mapping[str, bytes],
+    figures: Sequence[Picture],
     galleries: Mapping[str, Sequence[ImageRow]],
 ) -> bytes:
-    """The page as UTF-8 HTML. `figures` maps captions to PNGs, `galleries` headings to strips."""
+    """The page as UTF-8 HTML. `galleries` maps headings to strips.
+
+    A metric is explained below the first table that has it.
+    """
     pages = Environment(loader=PackageLoader("ood_models.reports", "."), autoescape=True)
-    encoded = {caption: b64encode(png).decode() for caption, png in figures.items()}
+    pages.filters["base64"] = lambda data: b64encode(data).decode()
+    left = dict(COLUMNS)
+    meanings = [{n: left.pop(n) for n in (t.title, *t.header) if n in left} for t in tables]
     page = pages.get_template("page.html").render(
-        summary=summary, tables=tables, figures=encoded, galleries=galleries
+        summary=summary,
+        tables=zip(tables, meanings, strict=True),
+        figures=figures,
+        galleries=galleries,
+        legend=LEGEND,
     )
     return page.encode()

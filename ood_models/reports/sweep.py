@@ -1,5 +1,6 @@
 """A sweep's summary, and the tables and files made from it."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -40,7 +41,15 @@ def summarise(about: Summary, results: Sequence[ClassScores], firsts: Mapping[st
         each for each in results if each.seed == results[0].seed and each.first.fitting.pools
     ]
     against = "its own defects" if categories else "the others"
+    hardest = min(detectors[0]["classes"], key=lambda row: row["auroc"])["name"]
+    export = ["mood", "export", about.get("mlflow_run_id", "RUN"), "--class", hardest]
+    normal = f"each class of {about['dataset']} in turn" if count > 1 else hardest
     return {
+        "answer": f"With {normal} as normal, "
+        f"{detectors[0]['detector']} keeps {mean['tpr']:.0%} of normal images and rejects "
+        f"{mean['ood_rejected']:.0%} of {against}.",
+        "next_step": f"Look at the mistakes with {hardest}{', the hardest class' * (count > 1)}. "
+        f"To use its detector, run: {shlex.join([*export, '--out', 'detector'])}",
         "mean_auroc": mean["auroc"],
         "methods": {method: means[label] for method, label in firsts.items()},
         "training": {
@@ -175,7 +184,7 @@ def files(summary: Summary, results: Sequence[ClassScores]) -> dict[str, bytes]:
         "scores.png": f"Scores with {hardest}, the hardest class, as normal",
         "features.png": f"t-SNE of the features, with {hardest} as normal",
     }
-    pictures = {caption: drawn[file] for file, caption in captions.items() if file in drawn}
+    pictures = figures.shown(captions, drawn)
     worst_mistakes = {
         f"The worst mistakes with {hardest} as normal": closeup.worst_mistakes(first_seed[hardest])
     }

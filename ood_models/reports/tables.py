@@ -79,13 +79,19 @@ def markdown(tables: Iterable[Table], headline: str, notes: Sequence[str] = ()) 
     """The headline, notes and tables as one Markdown document."""
 
     def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(map(_escape_md, cells)) + " |"
+        return "| " + " | ".join(map(escape_markdown, cells)) + " |"
 
-    lines = [f"**{_escape_md(headline)}**", *(f"\n> {_escape_md(note)}" for note in notes)]
+    lines = [
+        f"**{escape_markdown(headline)}**",
+        *(f"\n> {escape_markdown(note)}" for note in notes),
+    ]
     for table in tables:
         rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|"
-        lines += ["", f"### {_escape_md(table.title)}", "", line(table.header), rule]
-        lines += [*map(line, table.rows), *(["", _escape_md(table.note)] if table.note else [])]
+        lines += ["", f"### {escape_markdown(table.title)}", "", line(table.header), rule]
+        lines += [
+            *map(line, table.rows),
+            *(["", escape_markdown(table.note)] if table.note else []),
+        ]
     return "\n".join(lines) + "\n"
 
 
@@ -118,7 +124,7 @@ def _escape_latex(text: str) -> str:
     return " ".join(text.split()).translate(str.maketrans(LATEX_ESCAPES))
 
 
-def _escape_md(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """The text on one line, with Markdown's special characters escaped."""
     return re.sub(r"[\\`*_\[\]<>|&$~#!]", r"\\\g<0>", " ".join(text.split()))
 

@@ -16,6 +16,7 @@ def summarise(name: str, dataset: str, trained: Artifact) -> Summary:
     flag = "--tokenizer" if ABOUT in trained.names() else "--backbone"
     return {
         "headline": f"Trained {name} on {dataset} to step {last['step']:,}. Use it with {flag}.",
+        "steps": last["step"],
         "output": trained.location(),
         "metrics": {key: value for key, value in last.items() if key not in ("step", "lr")},
         "unreadable": history["unreadable"],

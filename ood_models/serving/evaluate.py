@@ -126,6 +126,8 @@ def evaluate(
     return done[0].figures | {
         "headline": f"{first['name']} catches {caught:,} of {counts[1]:,} OOD images and flags "
         f"{alarms:,} of {counts[0]:,} normal ones. Its AUROC is {100 * first['auroc']:.2f}%.",
+        "next_step": "Look at the mistakes. Add false alarms with mood update --add, teach it "
+        "missed defects with mood fit --bad, or choose another threshold.",
         "normal_images": counts[0],
         "ood_images": counts[1],
         "detectors": listed,

@@ -19,6 +19,11 @@ from ood_models.serving.saved_detector import SavedDetector
 from ood_models.storage.artifact import make_key
 
 NEIGHBOURS = 4
+NEXT_STEP = (
+    "Compare each framed image with the normal ones after it. A lower p is more unusual: it is "
+    "about the share of normal images that score as high. If a flagged one is normal, add it with "
+    "mood update --add."
+)
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,9 @@ class Gallery:
             shown = pictures(image, [0], [caption], pixel_range, heatmaps)
             shown += pictures(normal.images, near, normal.images.ids[near], pixel_range)
             strips.append(ImageRow(row["path"], shown, leads=True))
-        about = {"headline": headline}
+        about = {"headline": f"{headline}.", "next_step": NEXT_STEP}
         self.file.parent.mkdir(parents=True, exist_ok=True)
         self.file.write_bytes(
-            render_page(about, [], {}, {"Each unusual image, then its nearest normal ones": strips})
+            render_page(about, [], [], {"Each unusual image, then its nearest normal ones": strips})
         )
         return str(self.file)

@@ -38,6 +38,7 @@ def check_tpr(tpr: float) -> None:
 class Options:
     """What a flow takes. A preset fills in whatever the user has not set."""
 
+    COMMAND: ClassVar[str] = ""
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("dataset",)  # Those given by position, not by flag.
 

@@ -129,6 +129,7 @@ class StartSettings(TrainingSettings):
 class TrainSettings(StartSettings):
     """The settings of `mood train`."""
 
+    COMMAND: ClassVar[str] = "train"
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("recipe", "dataset")
 
     recipe: str = setting("finetune", "What to train, with any options: mcf:gamma=3.")
@@ -144,6 +145,8 @@ class TrainSettings(StartSettings):
 @dataclass(frozen=True, kw_only=True)
 class TuneSettings(TrainSettings):
     """The settings of `mood tune`."""
+
+    COMMAND: ClassVar[str] = "tune"
 
     trials: int = setting(8, "How many settings to try.")
     against: str | None = setting(
@@ -186,6 +189,7 @@ class MethodSettings(StartSettings):
 class SweepSettings(MethodSettings, PatchSettings):
     """The settings of `mood sweep`."""
 
+    COMMAND: ClassVar[str] = "sweep"
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         **COMMON_PRESETS,
         "paper": StartSettings.PRESETS["paper"]
@@ -219,6 +223,8 @@ class SweepSettings(MethodSettings, PatchSettings):
 @dataclass(frozen=True, kw_only=True)
 class BenchmarkSettings(MethodSettings, ClassifierSettings):
     """The settings of `mood benchmark`."""
+
+    COMMAND: ClassVar[str] = "benchmark"
 
     arch: str | None = setting(
         None,

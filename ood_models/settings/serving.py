@@ -41,6 +41,7 @@ class SavingSettings(Options):
 class FitSettings(SavingSettings, ClassifierSettings, PatchSettings):
     """The settings of `mood fit`."""
 
+    COMMAND: ClassVar[str] = "fit"
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = COMMON_PRESETS
 
     dataset: str = setting("", "Normal images: a folder, class folders, Parquet or a CSV list.")
@@ -66,6 +67,7 @@ class FitSettings(SavingSettings, ClassifierSettings, PatchSettings):
 class ScoreSettings(Options):
     """The settings of `mood score`."""
 
+    COMMAND: ClassVar[str] = "score"
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("detector", "paths")
 
     detector: str = setting("", SAVED)
@@ -112,6 +114,7 @@ class ScoreSettings(Options):
 class EvaluateSettings(Options):
     """The settings of `mood evaluate`."""
 
+    COMMAND: ClassVar[str] = "evaluate"
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("detectors",)
 
     detectors: tuple[str, ...] = setting((), f"{SAVED} Several are compared with the first.")
@@ -129,6 +132,7 @@ class EvaluateSettings(Options):
 class UpdateSettings(SavingSettings):
     """The settings of `mood update`."""
 
+    COMMAND: ClassVar[str] = "update"
     ARGUMENTS: ClassVar[tuple[str, ...]] = ("detector",)
 
     detector: str = setting("", SAVED)
@@ -147,6 +151,7 @@ class UpdateSettings(SavingSettings):
 class EmbedSettings(NetworkSettings):
     """The settings of `mood embed`."""
 
+    COMMAND: ClassVar[str] = "embed"
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = COMMON_PRESETS
 
     dataset: str = setting("", "A folder, class folders, Parquet or a CSV list, with any splits.")
@@ -156,5 +161,7 @@ class EmbedSettings(NetworkSettings):
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(EmbedSettings):
     """The settings of `mood audit`."""
+
+    COMMAND: ClassVar[str] = "audit"
 
     out: str = setting("", "A .csv or .parquet file for the table, besides the run's own.")

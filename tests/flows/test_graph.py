@@ -51,7 +51,7 @@ def flow_runs(summary):
 
 def test_every_class_follows_the_extraction_and_aggregation_follows_them_all(data, backbone):
     runs = flow_runs(one_class_sweep(data, backbone=backbone, detector=["knn", "mahalanobis"]))
-    classes = {f"one-class / {name}" for name in "012"}
+    classes = {f"one-class / class: {name}" for name in "012"}
     assert dict(graph(runs[""], 8)) == START | {
         "extract": {"plan-job"},
         **{name: {"extract"} for name in classes},
@@ -65,12 +65,12 @@ def test_every_class_follows_the_extraction_and_aggregation_follows_them_all(dat
 def test_each_seed_of_a_benchmark_follows_the_plan_alone(data, backbone, tmp_path):
     given = {"ood": flat_folder(tmp_path / "ood", 3, 5), "detector": "knn", "seed": [0, 1]}
     runs = flow_runs(benchmark(data, backbone=backbone, finetune=False, **given))
-    arms = {f"evaluation / frozen (seed {seed})" for seed in (0, 1)}
+    arms = {f"evaluation / network: frozen (seed {seed})" for seed in (0, 1)}
     assert dict(graph(runs[""], 6)) == START | {arm: {"plan-job"} for arm in arms} | {
         "aggregate": arms,
         "report": {"aggregate"},
     }
-    assert dict(graph(runs["frozen (seed 1)"], 5)) == {
+    assert dict(graph(runs["frozen (seed 1) · knn"], 5)) == {
         "extract": set(),
         "classify": {"extract"},
         "fit": {"extract"},

@@ -71,7 +71,7 @@ def test_dml_plus_trains_two_networks_and_reports_diagnostics(data, tmp_path):
     assert [row["detector"] for row in summary["results"]] == detectors
     classifiers = summary["networks"]["mcf + mnc"]["classifiers"]
     assert list(classifiers) == ["mcf", "mnc", "summed logits", "summed unit logits"]
-    logged = children(summary)["mcf + mnc"].data.metrics
+    logged = children(summary)["mcf + mnc · mnc"].data.metrics
     assert logged["mnc/wfc"] == classifiers["mnc"]["wfc"] > 0
     assert {"mcf/cfc", "summed logits/ece_scaled"} < logged.keys()
 

@@ -111,6 +111,10 @@ def test_each_link_signs_a_browser_in(up, name, path):
         assert browser.get(origin + path, headers={"Origin": origin}).status_code == 200
         for other_page in ({"Origin": "http://127.0.0.1:1"}, {"Sec-Fetch-Site": "same-site"}):
             assert browser.get(origin + path, headers=other_page).status_code == 401
+        followed = {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "document"}
+        assert "<html" in browser.get(origin, headers=followed).text
+        assert browser.post(origin + path, headers=followed).status_code == 401
+        assert httpx.get(origin, headers=followed).status_code == 401
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}])
