@@ -56,11 +56,12 @@ def publish(
     files = {**files, "summary.json": json_bytes(summary)}
     folder.write(files | dict(bulk or {}))
     notes = {"notes": " ".join(summary["notes"])} if summary["notes"] else {}
-    page = [f"[Report]({run.url}/artifacts/report.html)"] if "report.html" in files else []
+    page = [f"[Report]({run.url('report.html')})"] if "report.html" in files else []
+    page.append(f"[Compare with other runs]({run.comparison_url()})")
     tags = {"results": folder.location(), DESCRIPTION: _text(summary, [], [*page, prefect_link()])}
     run.log(metrics=metrics, tags=tags | notes)
     run.log_files(files)
-    text = _text(summary, tables(summary), [*page, f"[MLflow run]({run.url})"])
+    text = _text(summary, tables(summary), [*page, f"[MLflow run]({run.url()})"])
     create_markdown_artifact(text, description="Results")
     return summary
 

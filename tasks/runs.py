@@ -12,6 +12,7 @@ from typing import Any
 from prefect.artifacts import create_link_artifact
 
 from mood.infra.tracking.mlflow_runs import Input, Run, tracked
+from mood.infra.workspace.terminal import record
 from ood_models.data.imageset import ImageSet
 from ood_models.plans.base import Plan
 from ood_models.settings.names import run_name
@@ -47,7 +48,8 @@ def provenance(plan: Plan) -> dict[str, Any]:
 def main_run(plan: Plan, experiment: str, **params: Any) -> Iterator[Run]:
     """The job's own run. It has the flow run's name, and each links to the other."""
     with child_run(plan, run_name(plan.settings), experiment, **params) as run:
-        create_link_artifact(run.url, "MLflow run", description="MLflow run")
+        create_link_artifact(run.url(), "MLflow run", description="MLflow run")
+        record(f"MLflow run: {run.url()}")
         yield run
 
 

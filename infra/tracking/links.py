@@ -1,5 +1,7 @@
 """Addresses of runs in the two UIs. For embedded services they work while `mood up` runs."""
 
+from urllib.parse import quote, urlencode
+
 from mood.infra import workspace
 
 ADDRESS = "address.txt"
@@ -28,8 +30,9 @@ def prefect_run(flow_run: str) -> str:
     return f"{ui}/runs/flow-run/{flow_run}"
 
 
-def mlflow_run(tracking_uri: str, experiment: str, run: str) -> str:
-    """The page of a run in the MLflow at `tracking_uri`."""
+def mlflow_page(tracking_uri: str, path: str, **view: str) -> str:
+    """A page of the MLflow at `tracking_uri`, in its mode for training runs."""
     served = tracking_uri.startswith("http")
     ui = workspace.without_credentials(tracking_uri).rstrip("/") if served else _last("mlflow")
-    return f"{ui}/#/experiments/{experiment}/runs/{run}"
+    query = urlencode({"workflowType": "machine_learning"} | view, quote_via=quote)
+    return f"{ui}/#/{path}?{query}"

@@ -103,10 +103,15 @@ class Run:
     run_id: str
     root_id: str  # the top-level run's
 
-    @property
-    def url(self) -> str:
-        """Its page in MLflow's UI."""
-        return links.mlflow_run(tracking_uri(), self.experiment_id, self.run_id)
+    def url(self, artifact: str = "") -> str:
+        """Its page in MLflow's UI, or that of one of its files."""
+        path = f"experiments/{self.experiment_id}/runs/{self.run_id}"
+        return links.mlflow_page(tracking_uri(), path + f"/artifacts/{artifact}" * bool(artifact))
+
+    def comparison_url(self) -> str:
+        """The page that charts the metrics of its experiment's runs."""
+        path = f"experiments/{self.experiment_id}/runs"
+        return links.mlflow_page(tracking_uri(), path, compareRunsMode="CHART")
 
     def attempt(self, action: Callable[[], T]) -> T | None:
         """Return `action()`, an MLflow call, or None if it fails: a flow must outlive MLflow.

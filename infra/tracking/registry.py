@@ -1,5 +1,6 @@
 """MLflow's model registry: giving a logged detector a name, and finding one by it."""
 
+import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -41,6 +42,8 @@ def register(run: Run, detector: SavedDetector, model_uri: str, wanted: str) -> 
         made = mlflow.create_model_version(name, source, run.run_id, model_id=model_id)
         uri = f"{REGISTRY}{name}/{made.version}"
         mlflow.update_model_version(name, made.version, about(detector, uri))
+        versions = json.dumps([{"name": name, "version": made.version}])
+        mlflow.set_logged_model_tags(model_id, {"mlflow.modelVersions": versions})
         if alias:
             mlflow.set_registered_model_alias(name, alias, made.version)
     return uri

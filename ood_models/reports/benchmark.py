@@ -79,7 +79,7 @@ def _answer(dataset: str, first: Summary, rows: Sequence[Summary]) -> str:
     ]
     hardest = min(own, key=lambda row: row["auroc"])
     text = (
-        f"{first['detector']} keeps {first['tpr']:.0%} of {dataset}'s test images and rejects "
+        f"{first['detector']} keeps {first['tpr']:.0%} of the images of {dataset}, and rejects "
         f"{first['ood_rejected']:.0%} of the others"
     )
     return f"{text}; {hardest['ood']} is the hardest to reject." if len(own) > 1 else f"{text}."

@@ -114,7 +114,7 @@ def distributions(
     """
     figure = Figure(figsize=(WIDTH, 3.3 + 0.6 * len(scores)), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.6, 0.6 * len(scores)])
-    ends = [*np.concatenate([np.quantile(s, [0.005, 0.995]) for s in scores.values()]), threshold]
+    ends = [*np.concatenate([np.quantile(s, [0.01, 0.97]) for s in scores.values()]), threshold]
     bins = np.histogram_bin_edges(ends, 60)
     for row, (name, values) in enumerate(scores.items()):
         shares = np.histogram(values, bins)[0] / len(values)

@@ -56,7 +56,7 @@ def test_a_benchmark_is_named_linked_and_has_a_child_for_each_detector(data, bac
     assert set(flow_run["tags"]) == {"colours", "benchmark", "default"}
     assert flow_run["state"]["message"] == summary["headline"]
     shown = " ".join(each["data"] for each in prefect("artifacts", flow_runs=ids))
-    assert f"/runs/{parent.info.run_id}/artifacts/report.html)" in shown
+    assert f"/runs/{parent.info.run_id}/artifacts/report.html?" in shown
 
     assert set(children) == {"frozen · knn", "frozen · mahalanobis"}
     for row in summary["results"]:
