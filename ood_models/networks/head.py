@@ -24,12 +24,12 @@ class HeadLayer(nn.Module):
         self.bias = nn.Parameter(torch.tensor(head.bias), requires_grad=head.kind == "linear")
 
     @classmethod
-    def random(cls, classes: int, width: int, kind: HeadKind) -> Self:
-        """A randomly initialised head for `classes` classes and features of `width` dimensions."""
+    def random(cls, classes: int, width: int, kind: HeadKind, scale: float = COSINE_SCALE) -> Self:
+        """A random head for features of `width` dimensions. Only a cosine one has the `scale`."""
         # Small weights let a linear head start out neutral. A cosine head ignores their length,
         # and its gradient grows as they shrink.
         weight = torch.randn(classes, width) * (0.01 if kind == "linear" else width**-0.5)
-        scale = COSINE_SCALE if kind == "cosine" else 1.0
+        scale = scale if kind == "cosine" else 1.0
         return cls(Head(weight.numpy(), torch.zeros(classes).numpy(), kind, scale))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:

@@ -154,6 +154,7 @@ _A1_ONE = _A1 | {"epochs": 90, "batch_size": 128, "lr": 2e-3, "warmup": 5 / 90}
 _A1_MULTI = _A1 | {"lr": 2e-5, "layer_decay": 0.9, "drop_path": 0.4, "weight_decay": 1e-8}
 _C2 = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4, "warmup": 0.0, "batch_size": 128}
 _C2 |= {"nesterov": False, "bias": False}
+_C2_SHORT = _C2 | {"epochs": 20, "batch_size": 64, "warmup": 0.15}
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "finetune": _FINETUNE,
@@ -168,7 +169,9 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "dml-imagenet": _C2
     | {"epochs": 90, "batch_size": 256, "augment": "resized-crop"}
     | {"omega_from": 50 / 90, "omega_full": 70 / 90},
-    "dml-short": _C2 | {"epochs": 20, "batch_size": 64, "warmup": 0.15},
+    "dml-short": _C2_SHORT,
+    # A network that is still unsure tames a scale of 40 by turning all its class weights one way.
+    "mcf-short": _C2_SHORT | {"scale": 8.0},
     "tiny": {"epochs": 2, "batch_size": 16, "lr": 3e-3, "vocabulary": 32},
     **{k: v for name, each in COMPARATORS.items() for k, v in each.schedules(name).items()},
 }
@@ -191,7 +194,8 @@ class Situation:
             return "tiny" if self.preset == "tiny" else "tokenizer"
         if self.from_scratch and recipe in DML_RECIPES:
             full = "dml-imagenet" if self.scale == "imagenet" else "dml-cifar"
-            return "dml-short" if self.preset == "fast" else full
+            short = "mcf-short" if recipe == "mcf" else "dml-short"
+            return short if self.preset == "fast" else full
         if self.from_scratch:
             return "from-scratch"
         if recipe == "pretrain":

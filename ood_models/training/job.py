@@ -29,7 +29,7 @@ KEYED_OPTIONS = {
 }
 # It had none of these.
 UNKEYED_VALUES = {
-    **{"nesterov": True, "bias": True, "replica": 0},
+    **{"nesterov": True, "bias": True, "replica": 0, "scale": 40.0},
     **{"decay": "cosine", "momentum": 0.9, "beta2": 0.999},
 }
 

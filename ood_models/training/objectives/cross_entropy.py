@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from ood_models.features.embeddings import Head, HeadKind
-from ood_models.networks.head import HeadLayer
+from ood_models.networks.head import COSINE_SCALE, HeadLayer
 from ood_models.networks.network import Network
 from ood_models.settings.recipes import check_range
 from ood_models.training.objectives.base import Objective, Outputs
@@ -22,17 +22,19 @@ class CrossEntropy(Objective):
         """The kind of head, and the share of each label that is spread over all classes."""
 
         head: HeadKind = "linear"
+        scale: float = COSINE_SCALE  # what a cosine head multiplies its cosines by
         bias: bool = True  # whether a linear head has one
         label_smoothing: float = 0.0
 
         def __post_init__(self) -> None:
             check_range(self, "label_smoothing", most=1)
+            check_range(self, "scale", zero=False)
 
     supervised = True
 
     def __init__(self, network: Network, backbone: nn.Module, options: Any) -> None:
         super().__init__(network, backbone, options)
-        self.head = HeadLayer.random(len(network.classes), self.width(), options.head)
+        self.head = HeadLayer.random(len(network.classes), self.width(), options.head, options.scale)
         if not options.bias:
             self.head.bias.requires_grad_(False)
 
