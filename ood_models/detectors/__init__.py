@@ -11,7 +11,7 @@ from ood_models.detectors import (
 )
 from ood_models.detectors.base import Detector
 from ood_models.detectors.godin import GODIN
-from ood_models.detectors.joined import RelativeKNN, RelativeLocal
+from ood_models.detectors.joined import RelativeKNN, RelativeLocal, RelativeTight
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.known_bad import with_any_known_bad
 from ood_models.detectors.local import LocalMahalanobis
@@ -29,6 +29,7 @@ DETECTORS: dict[str, type[Detector]] = {
     "knn": KNN,
     "relative-knn": RelativeKNN,
     "relative-local": RelativeLocal,
+    "relative-tight": RelativeTight,
     "msp": logits.MSP,
     "odin": logits.ODIN,
     "energy": logits.Energy,

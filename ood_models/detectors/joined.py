@@ -1,6 +1,7 @@
 """Relative Mahalanobis plus a nearest-neighbour score, as the two fail on different images."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -57,12 +58,34 @@ class RelativeLocal(RelativeKNN):
     from 0.001 to 1.
     """
 
+    largest_weight: ClassVar[float] = 1
+
+    @staticmethod
+    def ridge(variance: Any) -> Any:
+        """λ for neighbours of this total variance."""
+        return variance**3
+
     def _fit(self, features: Features) -> State:
         state = super()._fit(features)
-        weight = np.clip((len(state["labels"]) - 2) / 8, 1e-3, 1)
+        weight = self.largest_weight * np.clip((len(state["labels"]) - 2) / 8, 1e-3, 1)
         return state | {"spread": state["spread"] / [weight, 1]}
 
     def _neighbour_term(self, features: Features, skip: int) -> np.ndarray:
         bank, queries = self.state["bank"], unit_rows(features)
         near = largest_products(queries, bank, min(LOCAL_K + skip, len(bank)))[1][:, skip:]
-        return local_distance(queries, bank, near, lambda variance: variance**3)
+        return local_distance(queries, bank, near, self.ridge)
+
+
+@dataclass
+class RelativeTight(RelativeLocal):
+    """`relative-local` for the tight classes of a network that was trained on them.
+
+    The cube of a small variance all but vanishes, so the ridge is a quarter of it instead. Such a
+    network's directions already separate the classes, so w is halved.
+    """
+
+    largest_weight = 1 / 2
+
+    @staticmethod
+    def ridge(variance: Any) -> Any:
+        return variance / 4

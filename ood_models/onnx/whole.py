@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ood_models.detectors import Detector
-from ood_models.detectors.joined import NEIGHBOURS, RelativeKNN, RelativeLocal
+from ood_models.detectors.joined import NEIGHBOURS, RelativeKNN, RelativeLocal, RelativeTight
 from ood_models.detectors.knn import KNN
 from ood_models.detectors.local import LOCAL_K, LocalMahalanobis
 from ood_models.detectors.mahalanobis import ClassMahalanobis, Mahalanobis, RelativeMahalanobis
@@ -91,9 +91,9 @@ def _relative_knn(detector: Mahalanobis, state: State, embedding: Tensor) -> Ten
     return (torch.stack([_relative(detector, state, embedding), near]) / state["spread"]).sum()
 
 
-def _relative_local(detector: Mahalanobis, state: State, embedding: Tensor) -> Tensor:
+def _relative_local(detector: RelativeLocal, state: State, embedding: Tensor) -> Tensor:
     rows = state["bank"][_cosines(state, embedding, LOCAL_K)[1]]
-    near = _local(unit(embedding), rows, lambda variance: variance**3)
+    near = _local(unit(embedding), rows, detector.ridge)
     return (torch.stack([_relative(detector, state, embedding), near]) / state["spread"]).sum()
 
 
@@ -109,5 +109,6 @@ SCORES: dict[type[Detector], Callable[..., Tensor]] = {
     KNN: _knn,
     RelativeKNN: _relative_knn,
     RelativeLocal: _relative_local,
+    RelativeTight: _relative_local,
 }
 """From a detector, its state and one (d,) float64 embedding to its score."""

@@ -179,7 +179,8 @@ def _arms(
             raise UserError(f"--method {list_names(settings.method)} trains networks of its own.")
         usual = METHODS["dml"].arms[0].detectors if own else arms[0].detectors
         arms = [Arm("checkpoint" if own else stages[-1] if stages else "frozen", (), usual)]
-    arms = choices.with_detectors(arms, settings, distances, head)
+    trained = settings.finetune or head
+    arms = choices.with_detectors(arms, settings, feature_detectors(classes, trained), head)
     if settings.each_stage and not own:
         plain = [spec for spec in settings.detector if not make_detector(spec).needs]
         steps = [START, *(name for name in stages if name != "tokenizer")]

@@ -106,7 +106,7 @@ def plan_detector(
         train, held_out = hold_out(train, seed, tpr, seen)
 
     classes = sum(count >= SMALLEST_CLASS for count in train.counts().values())
-    spec = settings.detector or feature_detectors(classes)[0]
+    spec = settings.detector or feature_detectors(classes, bool(seen and network.classes))[0]
     detector = check_needs(spec, head=bool(network.classes))
     if len(train) < (needed := fewest_to_cross_fit(detector.fewest_images)):
         raise UserError(f"{spec} needs {needed} images, and there are {len(train)}.")

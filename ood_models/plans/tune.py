@@ -78,7 +78,8 @@ def plan_tune(settings: TuneSettings, source: Source, here: Environment) -> Tune
     else:
         ood = open_images(here.find(against), TRAIN)
 
-    detector = settings.detector or DETECTOR_FOR.get(name, feature_detectors(len(classes))[0])
+    usual = feature_detectors(len(classes), objective.supervised)[0]
+    detector = settings.detector or DETECTOR_FOR.get(name, usual)
     if "noise" in check_needs(detector, head=objective.supervised).needs:
         raise UserError(f"{detector} needs more than a trial's features. Pick another --detector.")
     fit, tested = (

@@ -93,9 +93,13 @@ METHODS = {
 }
 
 
-def feature_detectors(classes: int) -> tuple[str, ...]:
-    """The distance detectors that suit so many classes, with the default first."""
+def feature_detectors(classes: int, trained: bool = False) -> tuple[str, ...]:
+    """The distance detectors for so many classes, with the default first.
+
+    `trained` says whether the network has learned those classes.
+    """
     if classes < 2:
         return ONE_CLASS_DETECTOR, "knn", "mahalanobis"
-    first = FEATURE_DETECTORS[0] if classes >= FEWEST_RELATIVE_CLASSES else ONE_CLASS_DETECTOR
+    relative = "relative-tight" if trained else FEATURE_DETECTORS[0]
+    first = relative if classes >= FEWEST_RELATIVE_CLASSES else ONE_CLASS_DETECTOR
     return tuple(dict.fromkeys((first, *FEATURE_DETECTORS)))

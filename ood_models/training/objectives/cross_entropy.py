@@ -34,7 +34,9 @@ class CrossEntropy(Objective):
 
     def __init__(self, network: Network, backbone: nn.Module, options: Any) -> None:
         super().__init__(network, backbone, options)
-        self.head = HeadLayer.random(len(network.classes), self.width(), options.head, options.scale)
+        self.head = HeadLayer.random(
+            len(network.classes), self.width(), options.head, options.scale
+        )
         if not options.bias:
             self.head.bias.requires_grad_(False)
 

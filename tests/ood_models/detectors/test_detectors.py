@@ -199,7 +199,8 @@ def test_the_class_forms_follow_their_definitions(classes, seed):
 
 
 @given(st.integers(12, 90), st.integers(3, 60), st.integers(0, 99))
-def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
+@pytest.mark.parametrize("name", ["relative-local", "relative-tight"])
+def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(name, n, d, seed):
     random = np.random.default_rng(seed)
     train = features(1 + random.normal(size=(n, d)), np.arange(n) % 2)
     test = features(1 + random.normal(size=(5, d)))
@@ -207,11 +208,12 @@ def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
     numbers = NearestNeighbors(n_neighbors=min(n, 50)).fit(rows).kneighbors(queries)[1]
     blended = []
     for query, near in zip(queries, rows[numbers], strict=True):
-        ridge = near.var(axis=0).sum() ** 3 + 1e-6
+        variance = near.var(axis=0).sum()
+        ridge = (variance / 4 if name == "relative-tight" else variance**3) + 1e-6
         # A Lagrange multiplier gives the least w·G·w whose weights sum to 1.
         gram = (near - query) @ (near - query).T + ridge * np.eye(len(near))
         blended.append(1 / np.linalg.inv(gram).sum())
-    detector = make_detector("relative-local").fit(train)
+    detector = make_detector(name).fit(train)
     relative = make_detector("relative-mahalanobis").fit(train).score(test)
     first, second = detector.state["spread"]
     found = (detector.score(test) - relative / first) * second
@@ -222,8 +224,9 @@ def test_the_local_distance_is_that_of_the_best_blend_of_neighbours(n, d, seed):
 def test_the_relative_distance_weighs_less_with_few_classes(classes, weight):
     train = features(np.random.default_rng(0).normal(size=(200, 30)), np.arange(200) % classes)
     relative = make_detector("relative-mahalanobis").fit(train).score(train)
-    divisor = make_detector("relative-local").fit(train).state["spread"][0]
-    assert (relative / divisor).std() == pytest.approx(weight)
+    for name, share in ("relative-local", 1), ("relative-tight", 1 / 2):
+        divisor = make_detector(name).fit(train).state["spread"][0]
+        assert (relative / divisor).std() == pytest.approx(share * weight)
 
 
 @given(st.integers(3, 90), st.integers(3, 60), st.floats(0.2, 3), st.integers(0, 99))

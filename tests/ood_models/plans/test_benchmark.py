@@ -110,3 +110,8 @@ def test_methods_and_studies_are_arms_of_one_flow(plan):
 def test_a_mistake_is_named(plan, given, message):
     with pytest.raises(UserError, match=message):
         plan(**given)
+
+
+def test_a_network_that_learns_the_classes_has_its_own_default_detector(plan):
+    arms = plan(each_stage=True).arms
+    assert [arm.detectors[0] for arm in arms] == ["relative-tight", "relative-local"]
