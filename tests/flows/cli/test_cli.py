@@ -22,6 +22,7 @@ from running import mood, mood_json, prefect_rows, processes_of, wait_until
 from samples import class_folders
 
 NAMES = ("<b>x [red] $y", "=1+1", "猫, 2")
+SUBFLOWS = [f"class: {name}" for name in NAMES]
 
 
 def test_help_imports_nothing_heavy():
@@ -113,7 +114,7 @@ class TestEmbeddedSweep:
 
     def test_prefect_keeps_a_finished_subflow_for_each_class(self, ran):
         query = "SELECT name FROM flow_run WHERE parent_task_run_id IS NOT NULL"
-        assert {name for (name,) in prefect_rows(ran.home, query)} == set(NAMES)
+        assert {name for (name,) in prefect_rows(ran.home, query)} == set(SUBFLOWS)
         for table in ("flow_run", "task_run"):
             assert prefect_rows(ran.home, f"SELECT DISTINCT state_type FROM {table}") == [
                 ("COMPLETED",)
